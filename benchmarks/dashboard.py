@@ -25,8 +25,8 @@ from joomiz.storage.tables.applications import APPLICATIONS
 from joomiz.storage.tables.audit import AUDIT
 from joomiz.storage.tables.environments import ENVIRONMENTS
 from joomiz.storage.tables.fleet_instances import INSTANCES
-from joomiz.storage.tables.fleet_jobs import ITEMS, JOBS
-from joomiz.storage.tables.requests import REQUESTS
+from joomiz.storage.tables.fleet_jobs import ITEMS, JOBS, add_items
+from joomiz.storage.tables.requests import REQUESTS, make_searchable
 from joomiz.storage.tables.runs import RUNS
 from tests.support.programs import find, until
 
@@ -110,13 +110,13 @@ async def copy_applications(database, options):
 async def copy_requests(database):
     """50,000, of which one in fifty waits for approval."""
     real = await database.one(REQUESTS.select("LIMIT 1"))
-    copies = (
+    copies = [
         replace(
             real, id=new_id(), created_at=real.created_at - number, status="completed" if number % 50 else "planned"
         )
         for number in range(50_000)
-    )
-    await database.commit([REQUESTS.insert(*copies)])
+    ]
+    await database.commit([REQUESTS.insert(*copies), *(each for copy in copies for each in make_searchable(copy))])
 
 
 async def copy_fleet(database):
@@ -127,8 +127,10 @@ async def copy_fleet(database):
         for number in range(5000)
     ]
     jobs = [replace(job, id=new_id(), preparation_id=new_id()) for _ in range(20)]
-    items = (replace(item, id=new_id(), job_id=job.id, instance_id=one.id) for job in jobs for one in instances)
-    await database.commit([INSTANCES.insert(*instances), JOBS.insert(*jobs), ITEMS.insert(*items)])
+    await database.commit([INSTANCES.insert(*instances), JOBS.insert(*jobs)])
+    for job in jobs:
+        items = [replace(item, id=new_id(), job_id=job.id, instance_id=one.id) for one in instances]
+        await database.commit(add_items(job.id, items))
     return instances[0].id, jobs[0].id
 
 

@@ -4,7 +4,8 @@
 
 Figures are milliseconds of CPU, summed over the server, the database and the command, since other work on the machine
 hardly moves those. Each is the least of its tries, with the two installations taken in turn. It fails if a route or a
-command is not swept, or if a read slows with history: to over twice its time and by more than 5 ms.
+command is not swept, or if a read slows with history: to over twice its time and by more than 5 ms. Three commands
+print the whole installation, and so are judged by their time for each line: `applications`, `fleet` and `token list`.
 """
 
 import argparse
@@ -37,15 +38,18 @@ def prepare(site, size):
     site.times.clear()
 
 
-def slows(small, large):
-    return min(large) > max(min(small) * RATIO, min(small) + SECONDS)
+def slows(sites, call):
+    small, large = (min(site.times[call]) for site in sites)
+    if call[0] in commands.INVENTORIES:
+        small *= sites[1].lines[call] / sites[0].lines[call]
+    return large > max(small * RATIO, small + SECONDS)
 
 
 def sweep_reads(sites, calls):
     """What seems slow is tried again later, so that a moment's noise is not taken for a fault."""
     for attempt in range(TRIES_IF_SLOW):
         for call in calls:
-            if attempt < TRIES or slows(*(site.times[call] for site in sites)):
+            if attempt < TRIES or slows(sites, call):
                 for site in sites:
                     site.read(*call)
 
@@ -72,10 +76,9 @@ def report(title, sites, calls, show):
     print("| Call | Role | Small | Large | Ratio | |\n|---|---|--:|--:|--:|---|")
     for call in sorted(calls, key=ratios.get, reverse=True)[:show]:
         figures = f"{min(small[call]) * 1000:.1f} | {min(large[call]) * 1000:.1f} | {ratios[call]:.1f}"
-        print(
-            f"| `{call[0]}` | {call[1]} | {figures} | {'slows' if slows(small[call], large[call]) else ''} |",
-            flush=True,
-        )
+        lines = " and ".join(str(site.lines[call]) for site in sites) if call[0] in commands.INVENTORIES else ""
+        verdict = "slows" if slows(sites, call) else lines and f"for {lines} lines"
+        print(f"| `{call[0]}` | {call[1]} | {figures} | {verdict} |", flush=True)
 
 
 def sweep_the_rest(sites, show):
@@ -110,7 +113,7 @@ def measure(backend, options):
         print(f"\n## {backend}: {sizes[0]} against {sizes[1]}, filled in {time.perf_counter() - start:.0f} s")
         sweep_reads(sites, calls)
         report("Reads", sites, calls, options.show)
-        slow = [call for call in calls if slows(small.times[call], large.times[call])]
+        slow = [call for call in calls if slows(sites, call)]
         print(f"\n{len(slow)} of {len(calls)} reads slow with history.", flush=True)
         missing = [] if options.only else sweep_the_rest(sites, options.show)
     for name in missing:

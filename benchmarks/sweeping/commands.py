@@ -20,6 +20,9 @@ READS = """whoami; audit; audit -a {busy} --outcome denied; applications list; a
     evidence key; evidence verify evidence.json; fleet list; fleet operations; fleet jobs; fleet follow {job}
     provisioner list; token list; key generate"""
 
+INVENTORIES = {"joomiz applications list", "joomiz fleet list", "joomiz token list"}
+"""These print a line for each application, instance or token of the installation."""
+
 
 def names():
     for path in COMMANDS:

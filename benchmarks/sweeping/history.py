@@ -17,6 +17,7 @@ from joomiz.storage import migrations
 SPAN = 365 * 24 * 3600 * 1000
 TABLES = "applications", "runs", "audit", "plans", "people", "tokens", "requests", "fleet_instances", "fleet_jobs"
 _INDEX = re.compile(r"CREATE (?:UNIQUE )?INDEX (\w+)\s+ON [^;]+")
+_DERIVED = re.compile(r"INSERT INTO (request_suffixes|fleet_targets)([^;]+)")
 
 
 class Size(NamedTuple):
@@ -43,10 +44,13 @@ def execute(rig, script):
 
 def fill(rig, size):
     """The server must be stopped, and the database must hold at least one row of each kind to copy."""
-    indexes = list(_INDEX.finditer("".join(migrations.pending([], postgres=bool(rig.postgres)).values())))
+    schema = "".join(migrations.pending([], postgres=bool(rig.postgres)).values())
+    indexes = list(_INDEX.finditer(schema))
     execute(rig, ";".join(f"DROP INDEX {index[1]}" for index in indexes))
     for copies in *_control(size), *_requests(size), *_fleet(size):
         execute(rig, copies)
+    for table, rows in _DERIVED.findall(schema):
+        execute(rig, f"DELETE FROM {table}; INSERT INTO {table} {rows}")
     # Retention is as far along as in an installation that has been running all the while.
     done = "name IN ('plans-pruned', 'runs-pruned', 'jobs-pruned')"
     execute(rig, f"UPDATE counters SET value = {time_of(1)} WHERE {done}")

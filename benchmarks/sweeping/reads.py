@@ -71,21 +71,23 @@ LISTS = [
     (
         "/api/requests",
         (*SITES, "owner"),
-        """status=completed status=failed site=site-1 request_type=never created_by=person-0 q=nothing sort=name
-           sort=status sort=updated_at include_total=true""",
+        """status=completed status=failed site=site-1 request_type=never created_by=person-0 q=nothing q=release
+           q=ase+777 sort=name sort=status sort=updated_at sort=site direction=asc include_total=true""",
     ),
     (
         "/api/v1/audit?direction=desc",
         SITES,
         """instanceId={busy_device} jobId={old_job} requestId={old_job} actorId=benchmark actorId=nobody
-           outcome=denied operationId=never sort=action occurredFrom={late}""",
+           outcome=denied outcome=succeeded operationId=never sort=action sort=outcome occurredFrom={late}
+           occurredTo={early}""",
     ),
     (
         "/api/v1/jobs?direction=desc",
         SITES,
-        "status=cancelled operationId=signal.read rootJobId={old_job} instanceId={busy_device} sort=status",
+        """status=cancelled status=succeeded operationId=signal.read rootJobId={old_job} instanceId={busy_device}
+           sort=status sort=operationId""",
     ),
-    ("/api/v1/instances", SITES[:1], "search=nothing tag=absent freshness=fresh sort=updatedAt"),
+    ("/api/v1/instances", SITES[:1], "name=modem-1 search=nothing tag=absent freshness=fresh sort=updatedAt"),
     ("/ui", (*TEAMS[:4], "approver"), "q=nothing show=failing show=drifted show=locked"),
     ("/ui/runs", TEAMS[:2], "application={busy} status=failed"),
     ("/ui/audit", TEAMS[:2], "application={busy} outcome=denied"),

@@ -45,6 +45,7 @@ class Site(Rig):
         super().__init__(backend, config=CONFIG)
         self.wall = wall
         self.times = defaultdict(list)
+        self.lines = {}
         self.ids = {}
         self.tokens = {"operator": self.token}
 
@@ -115,6 +116,7 @@ class Site(Rig):
         start = self._clocks()
         done = subprocess.run(words, input=stdin, env=env, cwd=self.folder, capture_output=True, timeout=900)
         self.times[f"joomiz {line}", role].append(self._since(start))
+        self.lines[f"joomiz {line}", role] = done.stdout.count(b"\n")
         assert done.returncode != Exit.USAGE and (done.returncode == 0) == succeeds, f"{line}: {done.stderr}"
         return done.stdout.decode()
 

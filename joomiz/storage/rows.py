@@ -86,6 +86,15 @@ class Where:
             self.add(f"({time}, id) < (:before_time, :before_id)", before_time=position[0], before_id=position[1])
         return self
 
+    def __and__(self, other: "Where") -> "Where":
+        """A name that both bind must have the same value in both."""
+        both = Where()
+        both._conditions, both.values = self._conditions + other._conditions, self.values | other.values
+        return both
+
+    def __bool__(self) -> bool:
+        return bool(self._conditions)
+
     def __str__(self) -> str:
         return " AND ".join(self._conditions) or "1 = 1"
 

@@ -19,7 +19,11 @@ R = TypeVar("R", bound=Struct)
 Wanted = Mapping[str, Collection[str]]
 """The values that each of some columns may have."""
 
+LAST = "\U0010ffff"
+"""Sorts after any other character."""
+
 _LATEST = 2**62
+_MOST_HOPS = 1000
 
 
 class Window(NamedTuple):
@@ -55,11 +59,22 @@ class _Head(Struct, frozen=True):
     """The time of the row that would fill a page from this strand alone."""
 
 
-class Strands:
-    """Reads through an index on `(key, time + 0)`. No other index can serve these expressions, so none is chosen."""
+class _Hop(Struct, frozen=True):
+    strand: str
+    matches: bool
 
-    def __init__(self, table: str, time: str, columns: str, nullable: Collection[str] = ()) -> None:
-        self._table, self._time, self._columns = table, f"({time} + 0)", columns.split()
+
+class Strands:
+    """Reads through an index on `(key, time + 0)`. No other index can serve these expressions, so none is chosen.
+
+    For `matching` alone, a text may follow the key instead of a time. The index is then on `(key, text || '')`.
+    """
+
+    def __init__(
+        self, table: str, then: str, columns: str, nullable: Collection[str] = (), *, text: bool = False
+    ) -> None:
+        self._table, self._columns = table, columns.split()
+        self.then = f"({then} || '')" if text else f"({then} + 0)"
         parts = (f"coalesce({name}, '')" if name in nullable else name for name in self._columns)
         self.key = f"""({" || ' ' || ".join(parts)})"""
 
@@ -70,7 +85,16 @@ class Strands:
             if len(wanted.get(name, ())) != 1:
                 break
             prefix += f"{next(iter(wanted[name]))} "
-        return Where().add(f"{self.key} >= :low AND {self.key} < :high", low=prefix, high=f"{prefix}\U0010ffff")
+        return Where().add(f"{self.key} >= :low AND {self.key} < :high", low=prefix, high=prefix + LAST)
+
+    async def matching(self, database: Database, wanted: Wanted, within: Where) -> list[str] | None:
+        """The strands that the filters on their columns let through, or None if there are too many to look at."""
+        matches = matching({name: choices for name, choices in wanted.items() if name in self._columns}) & within
+        sample = f"SELECT {matches} FROM {self._table} WHERE {self.key} = strand ORDER BY {self.then} LIMIT 1"
+        sql = f"""{hops(self._table, self.key)} SELECT strand, coalesce(({sample}), FALSE) FROM strands
+                  WHERE strand IS NOT NULL LIMIT {_MOST_HOPS}"""
+        found = await database.all(query(_Hop, sql, **self.range(wanted).values, **matches.values))
+        return [hop.strand for hop in found if hop.matches] if len(found) < _MOST_HOPS else None
 
     async def newest(
         self,
@@ -83,16 +107,14 @@ class Strands:
     ) -> list[R]:
         """`may_become` gives the strands that a strand's rows may move to between the two queries of this read."""
         assert wanted.keys() <= set(self._columns), "a filter would take only part of a strand"
-        matches = Where()
-        for name, choices in wanted.items():
-            matches.among(name, choices)
+        matches = matching(wanted)
         heads = await self._heads(database, self.range(wanted), matches, window)
 
         async def read(floor: int) -> list[R]:
             keys = {key for head in heads if head.newest >= floor for key in (head.strand, *may_become(head.strand))}
-            strands, span = Where().among(self.key, keys, label="strand"), window.on(self._time, floor)
+            strands, span = Where().among(self.key, keys, label="strand"), window.on(self.then, floor)
             sql = f"""{select} WHERE {strands} AND {span} AND CASE WHEN {matches} THEN TRUE ELSE FALSE END
-                      ORDER BY {self._time} DESC, id DESC LIMIT :limit"""
+                      ORDER BY {self.then} DESC, id DESC LIMIT :limit"""
             values = strands.values | span.values | matches.values
             return await database.all(query(record, sql, limit=window.limit, **values))
 
@@ -106,20 +128,32 @@ class Strands:
 
     async def _heads(self, database: Database, range: Where, matches: Where, window: Window) -> list[_Head]:
         """The matching strands that have rows in the window, newest first."""
-        table, key, time, span = self._table, self.key, self._time, window.on(self._time)
+        table, key, time, span = self._table, self.key, self.then, window.on(self.then)
         within = f"FROM {table} WHERE {key} = strand AND {span} ORDER BY {time} DESC LIMIT 1"
-        sql = f"""WITH RECURSIVE strands (strand) AS (
-                      SELECT (SELECT {key} FROM {table} WHERE {range} ORDER BY {key} LIMIT 1)
-                      UNION ALL
-                      SELECT (SELECT {key} FROM {table} WHERE {key} > strand AND {key} < :high ORDER BY {key} LIMIT 1)
-                      FROM strands WHERE strand IS NOT NULL
-                  ), heads AS MATERIALIZED (
+        sql = f"""{hops(table, key)}, heads AS MATERIALIZED (
                       SELECT strand, (SELECT CASE WHEN {matches} THEN {time} END {within}) AS newest FROM strands
                   )
                   SELECT strand, newest, (SELECT {time} {within} OFFSET {window.limit - 1:d}) FROM heads
                   WHERE newest IS NOT NULL ORDER BY newest DESC"""
         values = range.values | span.values | matches.values
         return await database.all(query(_Head, sql, **values))
+
+
+def hops(table: str, key: str) -> str:
+    """Opens a query in which `strands` has each value of an indexed `key` from `:low` to before `:high`, and a NULL."""
+    return f"""WITH RECURSIVE strands (strand) AS (
+                   SELECT (SELECT {key} FROM {table} WHERE {key} >= :low AND {key} < :high ORDER BY {key} LIMIT 1)
+                   UNION ALL
+                   SELECT (SELECT {key} FROM {table} WHERE {key} > strand AND {key} < :high ORDER BY {key} LIMIT 1)
+                   FROM strands WHERE strand IS NOT NULL
+               )"""
+
+
+def matching(wanted: Wanted) -> Where:
+    where = Where()
+    for name, choices in wanted.items():
+        where.among(name, choices, label=name)
+    return where
 
 
 def wanted(**values: str | Collection[str] | None) -> Wanted:

@@ -26,6 +26,16 @@ def test_adding_editing_and_listing(cli, device):
     assert "phone_number, content" in cli("fleet", "operations").stdout
 
 
+def test_an_instance_is_known_by_its_whole_name_or_its_id(cli, operator, device):
+    id = Fleet(operator).add(device(), "roof")
+    Fleet(operator).add(device(), "roof-2")
+    assert "Changed null at" in cli("fleet", "edit", "roof", "--name", "null").stdout
+    assert "Changed attic at" in cli("fleet", "edit", "null", "--name", "attic").stdout
+    assert cli("fleet", "run", "sim.read", id, "attic").stdout.count("attic  succeeded") == 1
+    for unknown in "roof", "", id[::-1]:
+        assert "no instance is" in cli("fleet", "edit", unknown, "--name", "cellar", code=3).stderr
+
+
 def test_a_write_shows_its_prompt_and_waits_for_a_yes(cli, operator, device):
     tagged, other = device(), device()
     Fleet(operator).add(tagged, "roof", ["outdoor"])

@@ -1,6 +1,7 @@
 """The steps of running an operation from a terminal: choosing targets, giving parameters, agreeing and following."""
 
 import json
+import re
 import sys
 import time
 from collections import Counter
@@ -20,6 +21,7 @@ _COLOURS = {"succeeded": GREEN, "failed": RED, "unknown-result": YELLOW}
 _UNSENT = "skipped", "cancelled"
 _KINDS = {str: "string", bool: "boolean", int: "number", float: "number"}
 _PAUSE_SECONDS = 0.2
+_ID = re.compile("[0-9a-f-]{36}")
 
 
 def api(*parts: str) -> str:
@@ -36,10 +38,10 @@ def listed(client: Client, what: str, query: Query | None = None) -> Iterator[Js
 
 def targets_of(client: Client, names: Sequence[str], tags: Sequence[str]) -> list[Json]:
     """The instances with those names or ids, in the order given, or else those that have all of the tags."""
-    found = list(listed(client, "instances", {"tag": tags[0] if tags else None}))
-    chosen = [instance for instance in found if {*tags} <= {*instance["tags"]}] if not names else []
+    found = () if names else listed(client, "instances", {"tag": tags[0] if tags else None})
+    chosen = [instance for instance in found if {*tags} <= {*instance["tags"]}]
     for name in names:
-        matches = [instance for instance in found if name in (instance["name"], instance["id"])]
+        matches = _known_as(client, name)
         if len(matches) != 1:
             cause = (
                 f"{len(matches)} instances are named {name!r}; give an id" if matches else f"no instance is {name!r}"
@@ -99,6 +101,17 @@ def follow(client: Client, job_id: str, as_json: bool) -> None:
         _print_summary(job)
     if job["status"] != "succeeded":
         raise SystemExit(Exit.RUN_FAILED)
+
+
+def _known_as(client: Client, name_or_id: str) -> list[Json]:
+    found = [each for each in listed(client, "instances", {"name": name_or_id}) if each["name"] == name_or_id]
+    try:
+        if _ID.fullmatch(name_or_id) and all(instance["id"] != name_or_id for instance in found):
+            found.append(client.get(api("instances", name_or_id)))
+    except ApiError as error:
+        if error.status != 404:
+            raise
+    return found
 
 
 def _versions(client: Client, job_id: str, again: str) -> Iterator[Json]:

@@ -9,14 +9,13 @@ from msgspec import Struct
 from joomiz.config.fleet import Command, Pack, Risk
 from joomiz.engine.callers import Caller
 from joomiz.engine.fleet import trail
-from joomiz.engine.fleet.trail import Found
 from joomiz.engine.refusals import Invalid, NotFound
 from joomiz.engine.services import Services
 from joomiz.planner.faults import Problems
 from joomiz.planner.schemas import compiled
 from joomiz.planner.values import MASK, as_text, same
 from joomiz.storage.tables.fleet_jobs import Shown
-from joomiz.storage.tables.fleet_lists import Paging, Search
+from joomiz.storage.tables.fleet_lists import Found, Paging, Search
 
 DELETE = Command("instance.delete", "Remove from the fleet", "R3", "instance", "DELETE", "/")
 """Done by Joomiz itself, for a device of any pack. Nothing is sent."""

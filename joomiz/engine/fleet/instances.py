@@ -15,7 +15,7 @@ from msgspec import UNSET, Struct, UnsetType
 from joomiz.engine.callers import Caller
 from joomiz.engine.fleet import trail
 from joomiz.engine.fleet.devices import seal
-from joomiz.engine.fleet.trail import Entry, Found
+from joomiz.engine.fleet.trail import Entry
 from joomiz.engine.ids import new_id
 from joomiz.engine.outbound import url_fault
 from joomiz.engine.refusals import Conflict, Denied, Invalid, NotFound, Outdated
@@ -27,6 +27,7 @@ from joomiz.storage.tables import fleet_instances as table
 from joomiz.storage.tables.fleet_audit import Detail
 from joomiz.storage.tables.fleet_instances import Instance, InstanceFilter
 from joomiz.storage.tables.fleet_jobs import Shown
+from joomiz.storage.tables.fleet_lists import Found
 
 LONGEST_PASSWORD = 1024
 
@@ -47,7 +48,7 @@ class Changes(Struct, frozen=True):
 
 async def list_instances(services: Services, caller: Caller, filter: InstanceFilter) -> Found[Instance]:
     await trail.require_reader(services, caller)
-    return await trail.read_page(services, table.matching(filter, trail.limits_of(caller), services.clock()))
+    return await table.matching(services.database, filter, trail.limits_of(caller), services.clock())
 
 
 async def list_tags(services: Services, caller: Caller) -> list[str]:

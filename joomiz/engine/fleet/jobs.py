@@ -12,7 +12,7 @@ from joomiz.engine.actors import Actor
 from joomiz.engine.callers import Caller
 from joomiz.engine.fleet import commands, confirmations, instances, runner, trail
 from joomiz.engine.fleet.confirmations import Confirmed, Prepared, Target
-from joomiz.engine.fleet.trail import Entry, Found
+from joomiz.engine.fleet.trail import Entry
 from joomiz.engine.ids import new_id
 from joomiz.engine.refusals import Conflict, Invalid, NotFound
 from joomiz.engine.services import Services
@@ -20,6 +20,7 @@ from joomiz.storage.database import GuardFailed
 from joomiz.storage.tables import fleet_jobs as table
 from joomiz.storage.tables.fleet_audit import Detail
 from joomiz.storage.tables.fleet_jobs import Attempt, Item, Job, JobFilter, Starter
+from joomiz.storage.tables.fleet_lists import Found
 
 
 class Progress(Struct, frozen=True):
@@ -49,7 +50,7 @@ async def delete_instance(
 
 async def list_jobs(services: Services, caller: Caller, filter: JobFilter) -> Found[Progress]:
     await trail.require_reader(services, caller)
-    found = await trail.read_page(services, table.matching(filter, trail.limits_of(caller)))
+    found = await table.matching(services.database, filter, trail.limits_of(caller))
     return Found([await _with_items(services, job) for job in found.items], found.total)
 
 
@@ -86,7 +87,7 @@ async def cancel(services: Services, caller: Caller, id: str) -> Progress:
     entry = Entry("job.cancelled", job.scope, job_id=id, detail=Detail(job.command_id, id))
     event = trail.event(services, caller, "job", job.scope, jobId=id)
     try:
-        await trail.record(services, caller, [entry], [table.cancel(id)], [event])
+        await trail.record(services, caller, [entry], table.cancel(id), [event])
     except GuardFailed:
         job = await _visible(services, caller, id)
         if job.finished_at:

@@ -6,10 +6,10 @@ from msgspec import Struct
 
 from joomiz.engine.callers import Caller
 from joomiz.engine.fleet import trail
-from joomiz.engine.fleet.trail import Found
 from joomiz.engine.services import Store
 from joomiz.storage.tables import fleet_jobs as table
 from joomiz.storage.tables.fleet_jobs import ItemState, Job, JobFilter
+from joomiz.storage.tables.fleet_lists import Found
 
 
 class Tallied(Struct, frozen=True):
@@ -19,7 +19,7 @@ class Tallied(Struct, frozen=True):
 
 async def list_jobs(store: Store, caller: Caller, filter: JobFilter) -> Found[Tallied]:
     await trail.require_reader(store, caller)
-    found = await trail.read_page(store, table.matching(filter, trail.limits_of(caller)))
+    found = await table.matching(store.database, filter, trail.limits_of(caller))
     return Found([await _tallied(store, job) for job in found.items], found.total)
 
 

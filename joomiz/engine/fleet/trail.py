@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from typing import Any, Generic, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec import Struct
@@ -18,9 +18,7 @@ from joomiz.storage.tables import fleet_audit
 from joomiz.storage.tables.audit import Outcome
 from joomiz.storage.tables.events import Event
 from joomiz.storage.tables.fleet_audit import AuditFilter, Detail, FleetEvent, Index, Result
-from joomiz.storage.tables.fleet_lists import Limits, Listing, R, Scope, keep_scopes
-
-T = TypeVar("T")
+from joomiz.storage.tables.fleet_lists import Found, Limits, Scope, keep_scopes
 
 UNPLACED: Scope = (("", ""),)
 """What only a token with no limits reaches."""
@@ -37,13 +35,6 @@ class Entry(Struct, frozen=True):
     detail: Detail = Detail()
     refused: bool = False
     """Nothing was done, though the caller had the right."""
-
-
-class Found(Struct, Generic[T], frozen=True):
-    """One page, and how many there are on all pages."""
-
-    items: list[T]
-    total: int
 
 
 def may_read(caller: Caller) -> bool:
@@ -109,15 +100,11 @@ def event(store: Store, caller: Caller, kind: str, scope: Scope, **ids: str) -> 
     return journal.event(store, caller, f"fleet.{kind}", scope=scope, **ids)
 
 
-async def read_page(store: Store, listing: Listing[R]) -> Found[R]:
-    return Found(await store.database.all(listing.rows), await store.database.one(listing.total))
-
-
 async def list_audit(
     store: Store, caller: Caller, filter: AuditFilter, since: int | None = None, until: int | None = None
 ) -> Found[FleetEvent]:
     await require_reader(store, caller)
-    return await read_page(store, fleet_audit.matching(filter, since, until, limits_of(caller)))
+    return await fleet_audit.matching(store.database, filter, since, until, limits_of(caller))
 
 
 async def get_audit(store: Store, caller: Caller, id: str) -> FleetEvent:

@@ -7,10 +7,9 @@ from msgspec import Struct
 from quart import Response
 
 from joomiz.engine.fleet import trail
-from joomiz.engine.fleet.trail import Found
 from joomiz.http.errors import Failure
 from joomiz.http.routing import Api, Call, Route, json_response
-from joomiz.storage.tables.fleet_lists import Paging
+from joomiz.storage.tables.fleet_lists import Found, Paging
 
 T = TypeVar("T")
 V = TypeVar("V")

@@ -5,9 +5,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from joomiz.storage.database import Query, Statement
+from joomiz.storage.database import Database, Query, Statement
 from joomiz.storage.rows import Table, Where, column, statement
-from joomiz.storage.tables.fleet_lists import Limits, Listing, Paging, Scope, Search, listing
+from joomiz.storage.sifting import Path, Sieve
+from joomiz.storage.tables.fleet_lists import Found, Limits, Paging, Scope, Search, read_page
 
 Status = Literal["supported", "unsupported", "auth-required", "degraded", "unknown"]
 Freshness = Literal["fresh", "stale", "expired", "unknown"]
@@ -57,6 +58,7 @@ class Tag(Struct, frozen=True):
 
 class InstanceFilter(Paging, frozen=True, kw_only=True):
     sort: Literal["name", "status", "freshness", "updatedAt"] = "name"
+    name: str = ""
     search: Search | None = None
     capability_status: Status | None = None
     freshness: Freshness | None = None
@@ -77,16 +79,18 @@ def by_ids(ids: Collection[str]) -> Query[Instance]:
     return INSTANCES.select(f"WHERE {where}", **where.values)
 
 
-def matching(filter: InstanceFilter, limits: Limits, now: int) -> Listing[Instance]:
+async def matching(database: Database, filter: InstanceFilter, limits: Limits, now: int) -> Found[Instance]:
     rank = "CASE WHEN seen_at IS NULL THEN 3 WHEN seen_at >= :fresh THEN 0 WHEN seen_at >= :stale THEN 1 ELSE 2 END"
-    where = limits.on_columns().equal(status=filter.capability_status).contains("name || ' ' || origin", filter.search)
+    where = limits.on_columns().equal(name=filter.name or None, status=filter.capability_status)
+    where.contains("name || ' ' || origin", filter.search)
     where.add("id IN (SELECT instance_id FROM fleet_tags WHERE tag = :tag)", tag=filter.tag)
     where.add("(password IS NOT NULL) = :configured", configured=filter.credential_configured)
     where.values.update(fresh=now - _FRESH, stale=now - _STALE)
     if filter.freshness:
         where.add(f"{rank} = {_FRESHNESS.index(filter.freshness)}")
-    order = {"name": "name", "status": "status", "freshness": rank, "updatedAt": "updated_at"}[filter.sort]
-    return listing(Instance, INSTANCES.columns, INSTANCES.name, where, order, filter)
+    sort = {"name": "name", "status": "status", "freshness": rank, "updatedAt": "updated_at"}[filter.sort]
+    sieve = Sieve(database, Path(INSTANCES.name, where, filter.order(sort), Where()))
+    return await read_page(sieve, Instance, INSTANCES.columns, filter)
 
 
 def tags_in_use(limits: Limits) -> Query[str]:

@@ -5,10 +5,12 @@ from typing import Annotated, Generic, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
-from joomiz.storage.database import Query, Statement
-from joomiz.storage.rows import Table, Where, column, query
+from joomiz.storage.database import Statement
+from joomiz.storage.rows import Table, Where
+from joomiz.storage.sifting import Sieve
 
 R = TypeVar("R", bound=Struct)
+T = TypeVar("T")
 
 Scope = tuple[tuple[str, str], ...]
 """The pairs of site and environment that something touches. An instance that has none has an empty text."""
@@ -45,10 +47,16 @@ class Paging(Struct, frozen=True, kw_only=True, rename="camel"):
     def offset(self) -> int:
         return min((self.page - 1) * self.page_size, 1 << 62)
 
+    def order(self, sort: str) -> str:
+        """Whichever way it runs, ties go by rising id."""
+        return f"{sort} {'DESC' if self.direction == 'desc' else 'ASC'}, id"
 
-class Listing(Struct, Generic[R], frozen=True):
-    rows: Query[R]
-    total: Query[int]
+
+class Found(Struct, Generic[T], frozen=True):
+    """One page, and how many there are on all pages."""
+
+    items: list[T]
+    total: int
 
 
 class ScopeRow(Struct, frozen=True):
@@ -60,18 +68,11 @@ class ScopeRow(Struct, frozen=True):
 _SCOPES = Table("fleet_scopes", ScopeRow)
 
 
-def listing(record: type[R], columns: str, source: str, where: Where, order: str, paging: Paging) -> Listing[R]:
-    """Whichever way `order` runs, ties go by rising id."""
-    direction = "DESC" if paging.direction == "desc" else "ASC"
-    sorting = f"ORDER BY {order} {direction}, id"
-    # The page is chosen first, so that no row is read in full only to be sorted and skipped.
-    ids = f"SELECT id FROM {source} WHERE {where} {sorting} LIMIT :limit OFFSET :offset"
-    sql = f"SELECT {columns} FROM {source} WHERE id IN ({ids}) {sorting}"
-    total = f"SELECT count(*) FROM (SELECT 1 FROM {source} WHERE {where} LIMIT :most) AS counted"
-    return Listing(
-        query(record, sql, limit=paging.page_size, offset=paging.offset, **where.values),
-        column(total, most=paging.offset + MOST_COUNTED, **where.values),
-    )
+async def read_page(sieve: Sieve, record: type[R], columns: str, paging: Paging) -> Found[R]:
+    total = await sieve.count(paging.offset + MOST_COUNTED)
+    # Asking for no more than there are lets the search end at the last of them.
+    limit = min(paging.page_size, total - paging.offset)
+    return Found(await sieve.page(record, columns, paging.offset, limit) if limit > 0 else [], total)
 
 
 def keep_scopes(scopes: Iterable[tuple[str, Scope]]) -> Statement:

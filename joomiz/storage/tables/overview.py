@@ -9,10 +9,11 @@ from joomiz.storage.tables.applications import APPLICATIONS, Application
 
 Concern = Literal["failing", "drifted", "locked"]
 
-_CONDITIONS: dict[Concern, str] = {
-    "failing": "(SELECT status FROM runs WHERE runs.id = last_run_id) IN ('failed', 'partially_applied', 'abandoned')",
-    "drifted": "drifted <> '[]'",
-    "locked": "locked_at IS NOT NULL",
+_FAILED = "(SELECT status FROM runs WHERE runs.id = last_run_id) IN ('failed', 'partially_applied', 'abandoned')"
+# Each of these has an index of its own, so the applications that need no attention are never read.
+_INDEXED: dict[Concern, list[str]] = {
+    "drifted": ["drifted <> '[]'"],
+    "locked": ["run_id IS NOT NULL", "request_id IS NOT NULL"],
 }
 
 
@@ -25,9 +26,14 @@ def concerning(
     limit: int,
 ) -> Query[Application]:
     """In order of name, the applications that have the concern in one of these environments."""
-    there = Where().add("application_id = applications.id").among("environments.name", environments)
-    there.add(_CONDITIONS[concern])
-    where = Where().add("deleted_at IS NULL").add(f"EXISTS (SELECT 1 FROM environments WHERE {there})", **there.values)
+    there = Where().among("environments.name", environments, label="environment")
+    if conditions := _INDEXED.get(concern):
+        each = (f"SELECT application_id FROM environments WHERE {condition} AND {there}" for condition in conditions)
+        concerned = f"id IN ({' UNION ALL '.join(each)})"
+    else:
+        its = f"application_id = applications.id AND {there}"
+        concerned = f"EXISTS (SELECT 1 FROM environments WHERE {its} AND {_FAILED})"
+    where = Where().add("deleted_at IS NULL").add(concerned, **there.values)
     where.among("team", teams).contains("name", search)
     tail = f"WHERE {where} ORDER BY name, id LIMIT :limit OFFSET :offset"
     return APPLICATIONS.select(tail, offset=offset, limit=limit, **where.values)

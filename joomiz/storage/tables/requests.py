@@ -6,8 +6,10 @@ from typing import Literal
 
 from msgspec import Struct
 
-from joomiz.storage.database import Query, Statement
-from joomiz.storage.rows import Position, Table, Where, column, query, statement
+from joomiz.storage.database import Database, Query, Statement
+from joomiz.storage.rows import Position, Table, Where, column, statement
+from joomiz.storage.sifting import Filter, Path, Sieve
+from joomiz.storage.strands import LAST, Strands, matching, wanted
 from joomiz.storage.tables.applications import APPLICATIONS, Application
 from joomiz.storage.tables.environments import Place
 from joomiz.storage.tables.nodes import LIVE
@@ -166,6 +168,10 @@ class Scope(Struct, frozen=True):
 REQUESTS = Table("requests", Request)
 
 _SUMMARY = ", ".join(Summary.__struct_fields__)
+_SUFFIX = 24
+# The status is no part of a strand, or a request could leave for a new one in the middle of a read.
+_OF_ALL = Strands("requests", "status", "site environment request_type", text=True)
+_OF_CREATOR = Strands("requests", "status", "created_by site environment request_type", text=True)
 _UNEXECUTED = "status IN ('intake', 'validated', 'planned', 'approved', 'locked', 'executing')"
 _OURS = f"(node = :node OR node NOT IN {LIVE})"
 _CONCERNING = f"""{_UNEXECUTED} AND (status <> 'executing' OR run_id IS NULL) AND (
@@ -186,22 +192,17 @@ def by_ids(ids: Collection[str]) -> Query[Request]:
     return REQUESTS.select(f"WHERE {where}", **where.values)
 
 
-def page(listing: Listing, scope: Scope) -> Query[Summary]:
-    where = _filtered(listing, scope)
+async def page(database: Database, listing: Listing, scope: Scope) -> list[Summary]:
+    after = Where()
     if listing.after:
         condition = f"(created_at, id) {'<' if listing.descending else '>'} (:after_time, :after_id)"
-        where.add(condition, after_time=listing.after[0], after_id=listing.after[1])
-    direction = "DESC" if listing.descending else "ASC"
-    order = ", ".join(f"{name} {direction}" for name in dict.fromkeys([listing.sort, "created_at", "id"]))
-    ids = f"SELECT id FROM requests WHERE {where} ORDER BY {order} LIMIT :limit OFFSET :offset"
-    sql = f"SELECT {_SUMMARY} FROM requests WHERE id IN ({ids}) ORDER BY {order}"
-    return query(Summary, sql, limit=listing.limit, offset=listing.offset, **where.values)
+        after.add(condition, after_time=listing.after[0], after_id=listing.after[1])
+    sieve = _sieve(database, listing, scope, listing.sort, after)
+    return await sieve.page(Summary, _SUMMARY, listing.offset, listing.limit)
 
 
-def count(listing: Listing, scope: Scope, most: int) -> Query[int]:
-    where = _filtered(listing, scope)
-    sql = f"SELECT count(*) FROM (SELECT 1 FROM requests WHERE {where} LIMIT :most) AS found"
-    return column(sql, most=most, **where.values)
+async def count(database: Database, listing: Listing, scope: Scope, most: int) -> int:
+    return await _sieve(database, listing, scope, "created_at", Where()).count(most)
 
 
 def undecided_by(person_id: str, scope: Scope, but_in: Collection[str], limit: int) -> Query[Request]:
@@ -265,6 +266,20 @@ def pause_approved(note: str) -> Statement:
     return statement(sql, note=note)
 
 
+def make_searchable(request: Request, old_name: str = "") -> list[Statement]:
+    """Keeps the suffixes of its folded name in step. It goes with each write of a request."""
+    if old_name == request.folded_name:
+        return []
+    old, new = (
+        [(suffix, request.id) for suffix in {name[start : start + _SUFFIX] for start in range(len(name))}]
+        for name in (old_name, request.folded_name)
+    )
+    return [
+        Statement("DELETE FROM request_suffixes WHERE suffix = :suffix AND id = :id", old),
+        Statement("INSERT INTO request_suffixes (suffix, id) VALUES (:suffix, :id)", new),
+    ]
+
+
 def replace(before: Request, after: Request) -> Statement:
     """Writes the columns that differ, guarded as `request`."""
     names = (name for name in Request.__struct_fields__ if getattr(before, name) != getattr(after, name))
@@ -277,22 +292,37 @@ def postpone(seen: Request, until: int, note: str) -> Statement:
     return REQUESTS.update({"id": seen.id, "version": seen.version}, due_at=until, note=note)
 
 
-def _filtered(listing: Listing, scope: Scope) -> Where:
-    """A creator, or a status that few requests stay in, chooses the index. The other filters match so much that they
-    choose it only if it gives the order too; otherwise the order's own index is read until the page is full.
-    """
-    bulk = listing.status in ("completed", "operational")
-    narrow = {"created_by": listing.created_by, "status": None if bulk else listing.status}
-    broad = {"site": listing.site, "request_type": listing.request_type, "environment": listing.environment}
-    broad |= {"status": listing.status} if bulk else {}
-    pattern = "%{}%".format(re.sub("[!%_]", r"!\g<0>", listing.search.casefold())) if listing.search else None
-    where = Where().add("folded_name LIKE :pattern ESCAPE '!'", pattern=pattern)
-    if any(narrow.values()) or (listing.sort == "created_at" and not listing.search):
-        where.narrowest_first(**{name: value for name, value in narrow.items() if value}, **broad)
-    else:
-        for name, value in broad.items():
-            where.add(f"{name} || '' = :{name}", **{name: value})
-    return _within(where, scope)
+def _sieve(database: Database, listing: Listing, scope: Scope, sort: Sort, after: Where) -> Sieve:
+    values = wanted(
+        created_by=listing.created_by,
+        status=listing.status,
+        site=_narrowed(scope.sites, listing.site),
+        request_type=listing.request_type,
+        environment=_narrowed(scope.environments, listing.environment),
+    )
+    text = (listing.search or "").casefold()
+    pattern = "%{}%".format(re.sub("[!%_]", r"!\g<0>", text)) if text else None
+    named = Where().add("folded_name LIKE :pattern ESCAPE '!'", pattern=pattern)
+    filter = Filter("requests", "created_at", values, Where(), named)
+
+    async def shortcuts() -> list[Path]:
+        strands = _OF_CREATOR if "created_by" in values else _OF_ALL
+        status = Where().among(strands.then, values.get("status"))
+        paths = await filter._replace(besides=named & after).shortcuts(database, Where(), strands, status)
+        if text:
+            begun = Where().add("suffix >= :low AND suffix < :high", low=text[:_SUFFIX], high=text[:_SUFFIX] + LAST)
+            paths.insert(0, Path("request_suffixes", begun, "suffix", matching(values) & named & after))
+        return paths
+
+    direction = "DESC" if listing.descending else "ASC"
+    order = ", ".join(f"{name} {direction}" for name in dict.fromkeys([sort, "created_at", "id"]))
+    return Sieve(database, filter.walk(sort, order, after), shortcuts)
+
+
+def _narrowed(allowed: tuple[str, ...], asked: str | None) -> Collection[str] | None:
+    if asked is None:
+        return allowed or None
+    return [asked] if asked in allowed or not allowed else []
 
 
 def _within(where: Where, scope: Scope) -> Where:

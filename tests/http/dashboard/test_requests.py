@@ -182,3 +182,9 @@ def test_a_request_has_a_page_in_every_status(world):
     id = world.file()
     assert submit(world.owner, f"/ui/requests/{id}/verbs/cancel", reason="Too late.").status == 303
     assert "Cancelled: Too late." in read(world.owner, f"/ui/requests/{id}").text
+
+
+@pytest.mark.parametrize("status", ["approved", "locked"])
+def test_home_counts_a_lock_that_a_request_holds(world, app, status):
+    world.file(until=status)
+    assert read(world.owner, "/ui", show="locked").ids("application-") == ([app.id] if status == "locked" else [])

@@ -41,6 +41,7 @@ def test_instances_are_paged_sorted_and_filtered(server, fleet, device):
     assert ids(page=2, pageSize=3) == [c]
     assert ids(page=2**62) == ids(search="%") == ids(tag="roo") == []
     assert (ids(search="C2"), ids(tag="100%"), ids(freshness="stale")) == ([c], [a], [c])
+    assert (ids(name="B"), ids(name="b"), ids(name="c")) == ([b, other_b], [], [])
     assert (ids(capabilityStatus="degraded"), ids(credentialConfigured="true")) == ([b], [a])
     assert ids(credentialConfigured="false", tag="roof") == [c]
     assert fleet.get("/instances", tag="roof", pageSize=1).json["page"] == {"page": 1, "pageSize": 1, "total": 2}

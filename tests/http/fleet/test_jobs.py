@@ -163,10 +163,18 @@ def test_a_restart_succeeds_only_if_the_device_goes_away_and_comes_back(fleet, d
 @pytest.mark.parametrize("config", [ONE_AT_A_TIME])
 def test_cancelling_stops_what_is_not_yet_sent(fleet, device):
     modems = device(latency=1), device(), device()
-    id = fleet.start("roaming.set", [fleet.add(modem) for modem in modems], allowed=True)
+    instances = [fleet.add(modem) for modem in modems]
+    id = fleet.start("roaming.set", instances, allowed=True)
+
+    def listed_as():
+        statuses = "running", "cancelling", "cancelled"
+        return [status for status in statuses if fleet.items("/jobs", instanceId=instances[2], status=status)]
+
     until(lambda: modems[0].accepted)
     assert fleet.post(f"/jobs/{id}/cancel").json["status"] == "cancelling"
+    assert fleet.items("/jobs", instanceId=instances[2], status="cancelling") or listed_as() == ["cancelled"]
     job = fleet.ended(id)
+    assert listed_as() == ["cancelled"]
     assert (job["status"], states(job)) == ("cancelled", ["succeeded", "cancelled", "cancelled"])
     assert [len(modem.accepted) for modem in modems] == [1, 0, 0]
     assert refusal(fleet.post(f"/jobs/{id}/cancel")) == (409, "job-finished")
