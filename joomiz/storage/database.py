@@ -6,10 +6,12 @@ placeholders in the dialect that SQLite and PostgreSQL share, and may call `now_
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from functools import lru_cache
 from typing import Any, Generic, TypeVar
 
+import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -84,6 +86,27 @@ class Database(ABC):
         """The row of a query that cannot come back empty."""
         (row,) = await self.all(query)
         return row
+
+
+@asynccontextmanager
+async def beside(duty: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
+    """Runs a driver's duty for as long as the block. It outlives cancellation, since shielded commits wait for it."""
+    scope, failure = trio.CancelScope(shield=True), None
+
+    async def run() -> None:
+        with scope:
+            await duty()
+
+    async with trio.open_nursery() as nursery:
+        nursery.start_soon(run)
+        try:
+            yield
+        except Exception as error:
+            failure = error  # Raised below, so that callers meet it bare and not in an exception group.
+        finally:
+            scope.cancel()
+    if failure:
+        raise failure
 
 
 @lru_cache(2048)

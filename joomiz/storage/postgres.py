@@ -1,18 +1,18 @@
-"""The shared database: PostgreSQL through asyncpg, whose event loop runs in one thread. A commit is one hop."""
+"""The shared database: PostgreSQL. A read is one round trip, and a commit is two."""
 
-import asyncio
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import NoReturn
 
-import asyncpg
+import psycopg
 import trio
 
+from joomiz.libpq import connect, reason
 from joomiz.storage import migrations
-from joomiz.storage.database import Database, GuardFailed, InDoubt, Query, Statement, T, Unavailable, Unusable, numbered
+from joomiz.storage.database import Database, GuardFailed, InDoubt, Query, Statement, T, Unavailable, Unusable, beside
 from joomiz.storage.packing import packed
+from joomiz.storage.pipeline import Pipeline, checked
 
 _CONNECT_SECONDS = 3
 _WORK_SECONDS = 5
@@ -21,18 +21,15 @@ _POOL_SIZE = 10
 
 # The classes of SQLSTATE that speak of the server or the link, and not of the statement.
 _OUTAGES = ("08", "25", "28", "3D", "40", "53", "55", "57", "58", "XX")
-_ERRORS = (OSError, asyncpg.InterfaceError, asyncpg.InternalClientError, asyncpg.PostgresError)
-
-_NO_TIMEOUTS = "SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0"
 
 # PostgreSQL's own idle timeout misses a node that froze halfway through sending a statement.
 _END_FROZEN_TRANSACTIONS = """
     SELECT pg_terminate_backend(pid) FROM pg_stat_activity
     WHERE datname = current_database() AND usename = current_user AND application_name = 'joomiz'
-      AND backend_xid IS NOT NULL AND wait_event = 'ClientRead' AND state_change < now() - $1 * interval '1 second'
+      AND backend_xid IS NOT NULL AND wait_event = 'ClientRead' AND state_change < now() - :age * interval '1 second'
 """
 
-_Work = Callable[[asyncpg.Connection, asyncio.Timeout], Coroutine[Any, Any, T]]
+_Work = Callable[[Pipeline, trio.CancelScope], Awaitable[T]]
 
 
 @dataclass
@@ -40,188 +37,164 @@ class _Transaction:
     statements: Sequence[Statement]
     in_doubt: bool = False
 
-    async def run(self, connection: asyncpg.Connection, timeout: asyncio.Timeout) -> None:
-        await connection.execute("BEGIN")
-        # Only a connection that has just answered is worth a long wait.
+    async def run(self, pipeline: Pipeline, timeout: trio.CancelScope) -> None:
+        pipeline.say(b"BEGIN")
         if any(statement.heavy or len(statement.rows) > 1000 for statement in self.statements):
-            timeout.reschedule(asyncio.get_running_loop().time() + _HEAVY_SECONDS)
-        try:
-            for statement in self.statements:
-                await _execute(connection, statement)
-        except GuardFailed:
-            await connection.execute("ROLLBACK")
-            raise
+            await pipeline.results()  # Only a connection that has just answered is worth a long wait.
+            timeout.relative_deadline = _HEAVY_SECONDS
+        for statement in self.statements:
+            await pipeline.send(statement.sql, statement.rows)
+        if failed := await self._failed_guard(pipeline):
+            pipeline.say(b"ROLLBACK")
+            await pipeline.results()
+            raise GuardFailed(failed)
         self.in_doubt = True
-        await connection.execute("COMMIT")
+        pipeline.say(b"COMMIT")
+        await pipeline.results()
+
+    async def _failed_guard(self, pipeline: Pipeline) -> str | None:
+        """What follows a failed guard has run all the same, and an error there means nothing."""
+        results = iter(await pipeline.unchecked_results())
+        for statement in self.statements:
+            changed = [checked(next(results)).command_tuples for _ in statement.rows]
+            if statement.guard and changed != [statement.count]:
+                return statement.guard
+        return None
 
 
 class Postgres(Database):
-    def __init__(self, url: str, lease_seconds: float, notify: Callable[[str], None]) -> None:
+    def __init__(self, url: str, lease_seconds: float) -> None:
         self._url = url
         self._frozen_seconds = lease_seconds / 2
-        self._notify = notify
-        self._trio = trio.lowlevel.current_trio_token()
-        self._loop = asyncio.new_event_loop()
-        self._loop.set_exception_handler(_unless_a_lost_connection)
-        self._thread = threading.Thread(target=self._loop.run_forever, name="postgres", daemon=True)
-        self._idle: list[asyncpg.Connection] = []
-        self._slots = asyncio.Semaphore(_POOL_SIZE)
+        self._idle: list[Pipeline] = []
+        self._slots = trio.Semaphore(_POOL_SIZE)
+        # Trio's shared threads can all be taken, by lookups of a name server that does not answer, say.
+        self._connecting_threads = trio.CapacityLimiter(4 * _POOL_SIZE)
 
     async def all(self, query: Query[T]) -> list[T]:
-        async def fetch(connection: asyncpg.Connection, timeout: asyncio.Timeout) -> list[Any]:
-            return await connection.fetch(numbered(query.sql, "$"), *query.arguments)
-
-        return [query.decode(row) for row in await self._hop(self._pooled(fetch, lambda: False))]
+        rows = await self._pooled(lambda pipeline, _: pipeline.fetch(query.sql, query.arguments), lambda: False)
+        return [query.decode(row) for row in rows]
 
     async def commit(self, statements: Sequence[Statement]) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        transaction = _Transaction(await packed(statements))
+        transaction = _Transaction([statement for statement in await packed(statements) if statement.rows])
         with trio.CancelScope(shield=True):
-            await self._hop(self._pooled(transaction.run, lambda: transaction.in_doubt))
+            await self._pooled(transaction.run, lambda: transaction.in_doubt)
 
-    async def start(self) -> None:
-        self._thread.start()
-        await self._hop(self._migrate())
-        asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
+    def migrate(self) -> None:
+        try:
+            connection = self._connect()
+        except psycopg.Error as error:
+            raise Unusable(f"cannot connect to PostgreSQL: {reason(error)}") from None
+        try:
+            with connection, connection.transaction():
+                connection.execute("SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0")
+                bring_up_to_date(connection)
+        except psycopg.Error as error:
+            raise Unusable(f"cannot bring the database's schema up to date: {reason(error)}") from error
 
-    async def stop(self) -> None:
-        await self._hop(self._close())
-        self._loop.call_soon_threadsafe(self._loop.stop)
-        self._thread.join()
-        self._loop.close()
+    async def watch(self, notify: Callable[[str], None]) -> NoReturn:
+        """Passes on notifications, and ends the transactions of frozen nodes, through any outage."""
+        while True:
+            with suppress(psycopg.Error, trio.TooSlowError), closing(await self._pipeline()) as pipeline:
+                pipeline.say(b"LISTEN joomiz_events")
+                while True:
+                    with trio.fail_after(_WORK_SECONDS):
+                        await pipeline.fetch(_END_FROZEN_TRANSACTIONS, [self._frozen_seconds * 0.75])
+                    with trio.move_on_after(self._frozen_seconds / 4):
+                        while True:
+                            for topic in await pipeline.notifications():
+                                notify(topic)
+            await trio.sleep(1)
 
-    async def _hop(self, work: Coroutine[Any, Any, T]) -> T:
-        done = trio.Event()
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        future.add_done_callback(lambda _: self._trio.run_sync_soon(done.set))
-        await done.wait()
-        return future.result()
-
-    # Everything below runs in the asyncio thread.
+    def close(self) -> None:
+        while self._idle:
+            self._idle.pop().close()
 
     async def _pooled(self, work: _Work[T], in_doubt: Callable[[], bool]) -> T:
-        try:
-            async with asyncio.timeout(_WORK_SECONDS) as timeout, self._slots:
-                while True:
-                    reused = bool(self._idle)
-                    try:
-                        return await self._on_connection(work, timeout)
-                    except _ERRORS as error:
-                        # A connection that died while idle says nothing of the server, and a deadlock's loser was
-                        # undone whole, so both can go again.
-                        again = reused or isinstance(error, asyncpg.DeadlockDetectedError)
-                        if in_doubt() or _is_mistake(error) or not again:
-                            raise
-        except _ERRORS as error:
-            if _is_mistake(error):
-                raise
-            raise (InDoubt if in_doubt() else Unavailable)(str(error) or "it gave no answer in time") from error
+        cause = "it gave no answer in time"
+        with trio.move_on_after(_WORK_SECONDS) as timeout:
+            try:
+                return await self._in_a_slot(work, timeout, in_doubt)
+            except psycopg.Error as error:
+                if _is_mistake(error):
+                    raise
+                cause = reason(error)
+        self.close()  # What cut one connection has likely cut them all, and each would take a timeout to find out.
+        raise (InDoubt if in_doubt() else Unavailable)(cause)
 
-    async def _on_connection(self, work: _Work[T], timeout: asyncio.Timeout) -> T:
-        connection = self._idle.pop() if self._idle else await self._connect()
+    async def _in_a_slot(self, work: _Work[T], timeout: trio.CancelScope, in_doubt: Callable[[], bool]) -> T:
+        await trio.lowlevel.checkpoint_if_cancelled()
         try:
-            result = await work(connection, timeout)
+            self._slots.acquire_nowait()
+        except trio.WouldBlock:
+            await self._slots.acquire()
+        try:
+            while True:
+                reused = bool(self._idle)
+                try:
+                    return await self._on_a_connection(work, timeout)
+                except psycopg.Error as error:
+                    # A connection that died while idle says nothing of the server, and a deadlock's loser was
+                    # undone whole, so both can go again.
+                    again = reused or isinstance(error, psycopg.errors.DeadlockDetected)
+                    if in_doubt() or _is_mistake(error) or not again:
+                        raise
+                    self.close()
+        finally:
+            self._slots.release()
+
+    async def _on_a_connection(self, work: _Work[T], timeout: trio.CancelScope) -> T:
+        pipeline = self._idle.pop() if self._idle else await self._pipeline()
+        try:
+            result = await work(pipeline, timeout)
         except GuardFailed:
-            self._idle.append(connection)
+            self._idle.append(pipeline)
             raise
         except BaseException:
-            # What cut one connection has likely cut them all, and each would take its own timeout to find out.
-            connection.terminate()
-            self._drop_idle()
+            pipeline.close()
             raise
-        self._idle.append(connection)
+        self._idle.append(pipeline)
         return result
 
-    def _drop_idle(self) -> None:
-        while self._idle:
-            self._idle.pop().terminate()
+    async def _pipeline(self) -> Pipeline:
+        threads = self._connecting_threads
+        return Pipeline(await trio.to_thread.run_sync(self._connect, abandon_on_cancel=True, limiter=threads))
 
-    async def _connect(self) -> asyncpg.Connection:
-        settings = {
-            "application_name": "joomiz",
-            "idle_in_transaction_session_timeout": str(int(self._frozen_seconds * 1000)),
-            "statement_timeout": str(_HEAVY_SECONDS * 1000),
+    def _connect(self) -> psycopg.Connection:
+        return connect(
+            self._url,
+            "joomiz",
+            _CONNECT_SECONDS,
+            idle_in_transaction_session_timeout=int(self._frozen_seconds * 1000),
+            statement_timeout=int(_HEAVY_SECONDS * 1000),
             # Or each call that we gave up on would keep a server process waiting, until none were left.
-            "lock_timeout": str(_WORK_SECONDS * 1000),
-            "default_transaction_isolation": "read committed",
-        }
-        return await asyncpg.connect(
-            self._url, timeout=_CONNECT_SECONDS, statement_cache_size=512, server_settings=settings
+            lock_timeout=int(_WORK_SECONDS * 1000),
+            default_transaction_isolation="read committed",
         )
-
-    async def _migrate(self) -> None:
-        try:
-            connection = await self._connect()
-        except (*_ERRORS, ValueError) as error:
-            raise Unusable(f"cannot connect to PostgreSQL: {str(error) or 'no answer'}") from error
-        self._idle.append(connection)
-        try:
-            async with connection.transaction():
-                await connection.execute(_NO_TIMEOUTS)
-                await connection.execute("SELECT pg_advisory_xact_lock(hashtext('joomiz migrations'))")
-                await connection.execute(migrations.LEDGER)
-                applied = [row[0] for row in await connection.fetch("SELECT number FROM migrations")]
-                for number, script in migrations.pending(applied, postgres=True).items():
-                    await connection.execute(f"{script}; INSERT INTO migrations VALUES ({number})")
-        except _ERRORS as error:
-            raise Unusable(f"cannot bring the database's schema up to date: {error}") from error
-
-    async def _watch(self) -> None:
-        """Passes on notifications, and ends the transactions of frozen nodes, through any outage."""
-
-        def heard(connection: object, pid: int, channel: str, topic: object) -> None:
-            self._trio.run_sync_soon(self._notify, str(topic), idempotent=True)
-
-        while True:
-            with suppress(*_ERRORS):
-                connection = await self._connect()
-                try:
-                    await asyncio.wait_for(connection.add_listener("joomiz_events", heard), _WORK_SECONDS)
-                    while True:
-                        await asyncio.sleep(self._frozen_seconds / 4)
-                        await connection.execute(
-                            _END_FROZEN_TRANSACTIONS, self._frozen_seconds * 0.75, timeout=_WORK_SECONDS
-                        )
-                finally:
-                    connection.terminate()
-            await asyncio.sleep(1)
-
-    async def _close(self) -> None:
-        others = asyncio.all_tasks() - {asyncio.current_task()}
-        for task in others:
-            task.cancel()
-        await asyncio.gather(*others, return_exceptions=True)
-        self._drop_idle()
-        await asyncio.sleep(0)  # Lets the transports close their sockets.
 
 
 @asynccontextmanager
 async def open_postgres(url: str, lease_seconds: float, notify: Callable[[str], None]) -> AsyncIterator[Database]:
     """Connects and migrates. `notify` is called with the topic of each event that any node commits."""
-    database = Postgres(url, lease_seconds, notify)
-    try:
-        await database.start()
-        yield database
-    finally:
-        with trio.CancelScope(shield=True):
-            await database.stop()
+    with closing(Postgres(url, lease_seconds)) as database:
+        await trio.to_thread.run_sync(database.migrate, abandon_on_cancel=True)
+        async with beside(lambda: database.watch(notify)):
+            yield database
 
 
-async def _execute(connection: asyncpg.Connection, statement: Statement) -> None:
-    sql = numbered(statement.sql, "$")
-    if len(statement.rows) > 1:
-        await connection.executemany(sql, statement.rows)
-    elif statement.rows:
-        status = await connection.execute(sql, *statement.rows[0])
-        if statement.guard and int(status.rpartition(" ")[2]) != statement.count:
-            raise GuardFailed(statement.guard)
+def lock_schema(connection: psycopg.Connection) -> None:
+    """Until the end of the transaction."""
+    connection.execute("SELECT pg_advisory_xact_lock(hashtext('joomiz migrations'))")
 
 
-def _unless_a_lost_connection(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """asyncpg leaves one behind, for nobody, when an attempt to connect is given up. The caller has been told."""
-    if not isinstance(context.get("exception"), ConnectionError):
-        loop.default_exception_handler(context)
+def bring_up_to_date(connection: psycopg.Connection) -> None:
+    lock_schema(connection)
+    connection.execute(migrations.LEDGER)
+    applied = [row[0] for row in connection.execute("SELECT number FROM migrations")]
+    for number, script in migrations.pending(applied, postgres=True).items():
+        connection.execute(f"{script}; INSERT INTO migrations VALUES ({number})")
 
 
-def _is_mistake(error: Exception) -> bool:
-    return isinstance(error, asyncpg.PostgresError) and not str(getattr(error, "sqlstate", "")).startswith(_OUTAGES)
+def _is_mistake(error: psycopg.Error) -> bool:
+    return error.sqlstate is not None and not error.sqlstate.startswith(_OUTAGES)

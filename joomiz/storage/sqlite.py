@@ -26,6 +26,7 @@ from joomiz.storage.database import (
     T,
     Unavailable,
     Unusable,
+    beside,
     numbered,
 )
 from joomiz.storage.packing import packed
@@ -168,24 +169,9 @@ class Sqlite(Database):
 async def open_sqlite(path: Path, clock: Callable[[], int]) -> AsyncIterator[Database]:
     """Opens the file, making and migrating it as needed. Only its owner can read it."""
     database = _opened(path, clock)
-    # The writer outlives cancellation of the body, whose shielded commits still wait for it.
-    writing = trio.CancelScope(shield=True)
-
-    async def write() -> None:
-        with writing, closing(database):
-            await database.write_forever()
-
-    failure = None
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(write)
-        try:
+    with closing(database):
+        async with beside(database.write_forever):
             yield database
-        except Exception as error:
-            failure = error  # Raised below, so that callers meet it bare and not in an exception group.
-        finally:
-            writing.cancel()
-    if failure:
-        raise failure
 
 
 @contextmanager

@@ -27,9 +27,10 @@ class Relay:
         for link in self._links:
             link.silent = True
 
-    def cut(self):
+    def cut(self, but=None):
         for link in self._links:
-            link.cut()
+            if link is not but:
+                link.cut()
 
     def close(self):
         self._listener.shutdown(socket.SHUT_RDWR)

@@ -102,6 +102,7 @@ def test_an_apply_whose_commit_gets_no_answer_starts_once_and_says_so(start_rela
 def test_a_caller_is_told_when_nobody_can_know_whether_the_commit_happened(start_relayed, relay, owner, cloud, app):
     def vanish(link):
         relay.refusing = True
+        relay.cut(but=link)
         link.lose_the_answer()
 
     there, planned = owner.on(start_relayed()), owner.plan(app.file(resource("a")))

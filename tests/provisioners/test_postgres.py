@@ -195,6 +195,6 @@ def test_a_server_that_it_cannot_ask_is_a_failure_and_never_missing(postgres, tm
     with Served("postgres", tmp_path, JOOMIZ_POSTGRES_URL=url) as provisioner:
         for action in "ensure", "remove":
             message = provisioner.failure(DATABASE, "gone", {"name": "gone"}, action=action)
-            assert {"password": "password authentication failed", "port": "Connect call failed"}[fault] in message
+            assert {"password": "password authentication failed", "port": "Connection refused"}[fault] in message
             assert "hunter2" not in message
         assert provisioner.observe(DATABASE, "gone", {"name": "gone"}) == "unknown"

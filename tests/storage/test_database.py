@@ -4,6 +4,7 @@ import msgspec
 import pytest
 import trio
 
+from joomiz.installation import Installation
 from joomiz.storage import migrations
 from joomiz.storage.database import GuardFailed, Statement, Unusable
 from joomiz.storage.rows import Where, column, statement
@@ -32,6 +33,53 @@ async def test_a_failed_guard_undoes_its_whole_commit(database):
         await database.commit([PEOPLE.insert(Person("p", "first")), counters.advance("catalog", 7, 8)])
     assert failure.value.name == "catalog"
     assert await database.all(SUBJECTS) == []
+
+
+async def test_a_failed_guard_is_reported_and_not_the_error_that_follows_from_it(database):
+    await database.commit([PEOPLE.insert(Person("p", "first"))])
+    once = PEOPLE.insert(Person("p", "first"), on_conflict="DO NOTHING").guarded("once")
+    later = statement("DELETE FROM nodes WHERE id = 'never prepared before'")
+    with pytest.raises(GuardFailed, match="once"):
+        await database.commit([once, PEOPLE.insert(Person("p", "first")), later])
+    await database.commit([later, PEOPLE.insert(Person("q", "second"))])
+    assert await database.all(SUBJECTS) == ["first", "second"]
+
+
+async def test_more_kinds_of_query_than_a_connection_keeps_prepared_are_all_answered(database):
+    numbers = [*range(1100), *range(10)]
+    assert [await database.one(column(f"SELECT {number}")) for number in numbers] == numbers
+
+
+async def test_a_commit_larger_than_the_sockets_hold_in_both_directions_goes_through(database):
+    await database.commit(
+        [Statement("DELETE FROM nodes WHERE id = :id", [("x" * 100,)] * 150_000), PEOPLE.insert(Person("a", "a"))]
+    )
+    assert await database.all(SUBJECTS) == ["a"]
+
+
+async def test_a_cancelled_read_leaves_no_answer_behind_for_the_next(database):
+    async with trio.open_nursery() as nursery:
+        for _ in range(20):
+            nursery.start_soon(database.all, column("SELECT 'stale'"))
+        await trio.lowlevel.checkpoint()
+        await trio.lowlevel.checkpoint()
+        nursery.cancel_scope.cancel()
+    assert [await database.one(column(f"SELECT {number}")) for number in range(20)] == [*range(20)]
+
+
+@pytest.mark.parametrize("backend", ["postgres"])
+async def test_text_is_never_cut_at_a_nul(database):
+    with pytest.raises(Exception, match="0x00"):
+        await database.commit([PEOPLE.insert(Person("a", "operator\x00 and more"))])
+    assert await database.all(SUBJECTS) == []
+
+
+@pytest.mark.parametrize("url", ["postgresql://u:hunter2%zz@127.0.0.1/x", "postgresql://u:hunter2@[::1/x"])
+async def test_a_malformed_url_is_refused_without_its_password(url, tmp_path):
+    with pytest.raises(Unusable, match="URL is malformed") as refusal:
+        async with Installation(tmp_path, url).open():
+            pass
+    assert "hunter2" not in str(refusal.value)
 
 
 async def test_of_commits_that_race_for_a_guard_one_wins_and_the_others_leave_nothing(database):

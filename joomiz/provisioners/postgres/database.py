@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from joomiz.provisioners import DRIFT, MISSING, Failure, Object, Observed, Resource, ResourceType
 from joomiz.provisioners.postgres import roles
-from joomiz.provisioners.postgres.server import NAME, OUTPUTS, Connection, Server, identifier
+from joomiz.provisioners.postgres.server import NAME, OUTPUTS, Connection, Server, identifier, rows_of
 from joomiz.provisioners.schemas import TEXT, WORDS, about, integer, record
 
 DEFAULT_EXTENSIONS = ("btree_gin", "btree_gist", "citext", "hstore", "ltree", "pg_trgm", "pgcrypto", "uuid-ossp")
@@ -68,112 +68,113 @@ class Database(ResourceType):
     def release(self, resource: Resource) -> None:
         self._server.run(roles.unmark, resource, lock=resource.spec["name"])
 
-    async def _ensure(self, connection: Connection, resource: Resource) -> Object:
+    def _ensure(self, connection: Connection, resource: Resource) -> Object:
         name, password = resource.spec["name"], self._server.password(resource)
         database = identifier(name)
-        existing = await roles.find_database(connection, name)
+        existing = roles.find_database(connection, name)
         if existing and not existing.is_of(resource):
             raise Failure(f"the database {name!r} exists and is not this resource's; choose another name, or adopt it")
         if not existing:
-            await _refuse_renamed(connection, resource)
-        role = await roles.ensure_login(connection, resource, password)
+            _refuse_renamed(connection, resource)
+        role = roles.ensure_login(connection, resource, password)
         if not existing:
             # It is born closed, so that nobody can get in before everybody's right to connect is revoked.
-            await connection.execute(
+            connection.execute(
                 f"CREATE DATABASE {database} OWNER {identifier(role)} TEMPLATE template0 ALLOW_CONNECTIONS false"
             )
         limit = int(resource.spec.get("connection-limit", -1))
-        await connection.execute(
+        connection.execute(
             f"""REVOKE ALL ON DATABASE {database} FROM PUBLIC; GRANT ALL ON DATABASE {database} TO {identifier(role)};
             ALTER DATABASE {database} ALLOW_CONNECTIONS true CONNECTION LIMIT {limit}"""
         )
-        await _expel_readers(connection, role, roles.mark_of(resource))
+        _expel_readers(connection, role, roles.mark_of(resource))
         if extensions := resource.spec.get("extensions"):
-            async with self._server.connect(name) as inside:
-                await inside.execute("SET search_path = public")
+            with self._server.connect(name) as inside:
+                inside.execute("SET search_path = public")
                 for extension in extensions:
-                    await inside.execute(f"CREATE EXTENSION IF NOT EXISTS {identifier(extension)}")
+                    inside.execute(f"CREATE EXTENSION IF NOT EXISTS {identifier(extension)}")
         return self._server.outputs(name, role, password)
 
-    async def _remove(self, connection: Connection, resource: Resource) -> None:
-        if not await roles.is_marked(connection, resource):
+    def _remove(self, connection: Connection, resource: Resource) -> None:
+        if not roles.is_marked(connection, resource):
             return
         name, role = resource.spec["name"], roles.role_of(resource)
-        await _refuse_renamed(connection, resource)
-        await roles.lock_out(connection, role)
-        existing = await roles.find_database(connection, name)
+        _refuse_renamed(connection, resource)
+        roles.lock_out(connection, role)
+        existing = roles.find_database(connection, name)
         if existing and existing.is_of(resource):
-            await connection.execute(f"DROP DATABASE {identifier(name)} WITH (FORCE)")
-        await roles.drop(connection, roles.readers_of(role))
-        await roles.drop(connection, role)
+            connection.execute(f"DROP DATABASE {identifier(name)} WITH (FORCE)")
+        roles.drop(connection, roles.readers_of(role))
+        roles.drop(connection, role)
 
-    async def _observe(self, connection: Connection, resource: Resource) -> Observed:
+    def _observe(self, connection: Connection, resource: Resource) -> Observed:
         name = resource.spec["name"]
-        existing = await roles.find_database(connection, name)
+        existing = roles.find_database(connection, name)
         if not (existing and existing.mark and existing.is_of(resource)):
-            renamed = await _other_name(connection, resource)
+            renamed = _other_name(connection, resource)
             return {DRIFT: f"it was renamed to {renamed!r}"} if renamed else MISSING
         found: Object = {
             "connection-limit": existing.connection_limit if existing.connection_limit >= 0 else None,
             "readers": list(existing.mark.readers),
         }
-        if not (existing.allows_connections and await roles.can_log_in(connection, existing.owner)):
+        if not (existing.allows_connections and roles.can_log_in(connection, existing.owner)):
             return found | {DRIFT: "its role cannot connect"}
         if existing.open_to_all:
             found[DRIFT] = "every role may connect to it"
         if extensions := resource.spec.get("extensions"):
-            async with self._server.connect(name) as inside:
-                installed = {row[0] for row in await inside.fetch("SELECT extname FROM pg_extension")}
+            with self._server.connect(name) as inside:
+                installed = {row[0] for row in rows_of(inside, "SELECT extname FROM pg_extension")}
             found["extensions"] = [extension for extension in extensions if extension in installed]
         return found
 
-    async def _adopt(self, connection: Connection, resource: Resource) -> None:
+    def _adopt(self, connection: Connection, resource: Resource) -> None:
         """Hands the database and what is in it to the resource's role, in one transaction.
 
         Former owners become members of that role, so what runs on their credentials keeps working. The reverse
         would give the team whatever else those roles may do.
         """
         name = resource.spec["name"]
-        existing = await roles.find_database(connection, name)
+        existing = roles.find_database(connection, name)
         if not existing:
             raise Failure(f"there is no database {name!r} to adopt")
         if existing.is_of(resource):
             return
         if existing.mark or existing.system:
             raise Failure(f"the database {name!r} belongs to {'another resource' if existing.mark else 'the server'}")
-        async with self._server.connect(name) as inside, inside.transaction():
-            role = identifier(await roles.ensure_login(inside, resource, self._server.password(resource)))
-            await inside.execute(f"ALTER DATABASE {identifier(name)} OWNER TO {role}")
+        with self._server.connect(name) as inside, inside.transaction():
+            role = identifier(roles.ensure_login(inside, resource, self._server.password(resource)))
+            inside.execute(f"ALTER DATABASE {identifier(name)} OWNER TO {role}")
             former = {existing.owner}
-            for what, identity, owner, built_in in await inside.fetch(_USER_OBJECTS):
-                await inside.execute(f"ALTER {what} {identity} OWNER TO {role}")
+            for what, identity, owner, built_in in rows_of(inside, _USER_OBJECTS):
+                inside.execute(f"ALTER {what} {identity} OWNER TO {role}")
                 if not built_in:
                     former.add(owner)
-            await inside.execute(f"GRANT {role} TO {', '.join(map(identifier, sorted(former)))}")
+            inside.execute(f"GRANT {role} TO {', '.join(map(identifier, sorted(former)))}")
 
 
-async def _other_name(connection: Connection, resource: Resource) -> str | None:
+def _other_name(connection: Connection, resource: Resource) -> str | None:
     """The name that somebody gave the resource's database by hand, if none has the name in its spec."""
     query = "SELECT datname FROM pg_database WHERE pg_get_userbyid(datdba) = $1 ORDER BY datname"
-    owned = [row[0] for row in await connection.fetch(query, roles.role_of(resource))]
+    owned = [row[0] for row in rows_of(connection, query, roles.role_of(resource))]
     return str(owned[0]) if owned and resource.spec["name"] not in owned else None
 
 
-async def _refuse_renamed(connection: Connection, resource: Resource) -> None:
+def _refuse_renamed(connection: Connection, resource: Resource) -> None:
     """Ensuring would put an empty database in its place, and removing would lock its users out and leave it."""
-    if renamed := await _other_name(connection, resource):
+    if renamed := _other_name(connection, resource):
         raise Failure(f"the database {resource.spec['name']!r} was renamed to {renamed!r}; rename it back first")
 
 
-async def _expel_readers(connection: Connection, owner: str, mark: roles.Mark) -> None:
+def _expel_readers(connection: Connection, owner: str, mark: roles.Mark) -> None:
     """A team that is taken off `readers` loses its access now, not when it next applies."""
     group = roles.readers_of(owner)
-    members = await connection.fetch(
+    members = rows_of(
+        connection,
         """SELECT DISTINCT pg_get_userbyid(member), shobj_description(member, 'pg_authid')
         FROM pg_auth_members JOIN pg_roles ON pg_roles.oid = roleid WHERE rolname = $1""",
         group,
     )
     for role, comment in members:
         if (reader := roles.read_mark(comment)) and not mark.admits(reader):
-            await roles.lock_out(connection, role)
-            await connection.execute(f"REVOKE {identifier(group)} FROM {identifier(role)}")
+            roles.lock_out(connection, role)
+            connection.execute(f"REVOKE {identifier(group)} FROM {identifier(role)}")

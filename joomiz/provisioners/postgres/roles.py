@@ -10,12 +10,12 @@ import hmac
 import logging
 import secrets
 
-import asyncpg
 import msgspec
+import psycopg
 from msgspec import Struct
 
 from joomiz.provisioners import Failure, Resource
-from joomiz.provisioners.postgres.server import Connection, identifier, literal
+from joomiz.provisioners.postgres.server import Connection, identifier, literal, value_of
 
 _log = logging.getLogger("joomiz.provisioner")
 
@@ -66,67 +66,67 @@ def readers_of(owner: str) -> str:
     return f"{owner}__read"
 
 
-async def find_database(connection: Connection, name: str) -> Existing | None:
-    row = await connection.fetchrow(
+def find_database(connection: Connection, name: str) -> Existing | None:
+    row = connection.execute(
         """SELECT pg_get_userbyid(datdba), shobj_description(datdba, 'pg_authid'),
             datistemplate OR datname IN ('postgres', current_database()), datallowconn,
             has_database_privilege('public', oid, 'CONNECT'), datconnlimit
         FROM pg_database WHERE datname::text = $1""",
-        name,
-    )
+        [name],
+    ).fetchone()
     return Existing(row[0], read_mark(row[1]), row[2], row[3], row[4], row[5]) if row else None
 
 
-async def exists(connection: Connection, role: str) -> bool:
-    return bool(await connection.fetchval("SELECT true FROM pg_roles WHERE rolname = $1", role))
+def exists(connection: Connection, role: str) -> bool:
+    return bool(value_of(connection, "SELECT true FROM pg_roles WHERE rolname = $1", role))
 
 
-async def can_log_in(connection: Connection, role: str) -> bool:
-    return bool(await connection.fetchval("SELECT rolcanlogin FROM pg_roles WHERE rolname = $1", role))
+def can_log_in(connection: Connection, role: str) -> bool:
+    return bool(value_of(connection, "SELECT rolcanlogin FROM pg_roles WHERE rolname = $1", role))
 
 
-async def is_marked(connection: Connection, resource: Resource) -> bool:
+def is_marked(connection: Connection, resource: Resource) -> bool:
     query = "SELECT shobj_description(oid, 'pg_authid') FROM pg_roles WHERE rolname = $1"
-    mark = read_mark(await connection.fetchval(query, role_of(resource)))
+    mark = read_mark(value_of(connection, query, role_of(resource)))
     return mark is not None and mark.uid == resource.uid
 
 
-async def create(connection: Connection, role: str) -> None:
+def create(connection: Connection, role: str) -> None:
     """The administrator joins the role: without being a superuser, that is how it may act for it."""
-    await connection.execute(f"CREATE ROLE {identifier(role)}; GRANT {identifier(role)} TO CURRENT_USER")
+    connection.execute(f"CREATE ROLE {identifier(role)}; GRANT {identifier(role)} TO CURRENT_USER")
 
 
-async def ensure_login(connection: Connection, resource: Resource, password: str) -> str:
+def ensure_login(connection: Connection, resource: Resource, password: str) -> str:
     """Makes and marks the resource's role in one transaction, and returns its name."""
     role = role_of(resource)
-    async with connection.transaction():
-        if not await exists(connection, role):
-            await create(connection, role)
-        elif not await is_marked(connection, resource):
+    with connection.transaction():
+        if not exists(connection, role):
+            create(connection, role)
+        elif not is_marked(connection, resource):
             raise Failure(f"the role {role} exists and does not carry this resource's mark")
         mark = msgspec.json.encode(mark_of(resource)).decode()
-        await connection.execute(
+        connection.execute(
             f"""COMMENT ON ROLE {identifier(role)} IS {literal(mark)};
             ALTER ROLE {identifier(role)} LOGIN PASSWORD {literal(_verifier(password))}"""
         )
     return role
 
 
-async def unmark(connection: Connection, resource: Resource) -> None:
-    if await is_marked(connection, resource):
-        await connection.execute(f"COMMENT ON ROLE {identifier(role_of(resource))} IS NULL")
+def unmark(connection: Connection, resource: Resource) -> None:
+    if is_marked(connection, resource):
+        connection.execute(f"COMMENT ON ROLE {identifier(role_of(resource))} IS NULL")
 
 
-async def lock_out(connection: Connection, role: str) -> None:
-    await connection.execute(f"ALTER ROLE {identifier(role)} NOLOGIN")
-    await connection.execute("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename = $1", role)
+def lock_out(connection: Connection, role: str) -> None:
+    connection.execute(f"ALTER ROLE {identifier(role)} NOLOGIN")
+    connection.execute("SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename = $1", [role])
 
 
-async def drop(connection: Connection, role: str) -> None:
+def drop(connection: Connection, role: str) -> None:
     """A role that still owns something, or was given rights by hand, stays without a login: its objects are data."""
     try:
-        await connection.execute(f"DROP ROLE IF EXISTS {identifier(role)}")
-    except asyncpg.DependentObjectsStillExistError:
+        connection.execute(f"DROP ROLE IF EXISTS {identifier(role)}")
+    except psycopg.errors.DependentObjectsStillExist:
         _log.warning("the role %s can no longer log in, and is kept because objects or rights depend on it", role)
 
 

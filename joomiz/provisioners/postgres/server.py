@@ -1,22 +1,18 @@
 """The administrator's way into the PostgreSQL server."""
 
-import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 from urllib.parse import parse_qs, quote, urlencode, urlsplit
 
-import asyncpg
+import psycopg
+from psycopg import Connection as Connection
 
+from joomiz.libpq import connect, reason
 from joomiz.provisioners import Failure, Object, Output, Resource
 from joomiz.provisioners.key import Key
 from joomiz.provisioners.schemas import text
 
 T = TypeVar("T")
-if TYPE_CHECKING:
-    Connection = asyncpg.Connection[asyncpg.Record]
-else:
-    Connection = asyncpg.Connection
 
 MAX_NAME_BYTES = 63
 NAME = text(r"^[^\x00-\x1f]+$", MAX_NAME_BYTES)
@@ -26,12 +22,11 @@ OUTPUTS = {name: Output(stable=True) for name in ("host", "port", "name", "usern
 
 # A team can change its database's defaults, and must not steer the administrator's statements through them.
 _SETTINGS = {
-    "application_name": "joomiz",
     "search_path": "pg_catalog",
     "role": "none",
     "default_transaction_read_only": "off",
     "lock_timeout": "120s",
-    "statement_timeout": "0",
+    "statement_timeout": "600s",
 }
 
 
@@ -53,32 +48,22 @@ class Server:
         self._url, self._key = url, key
         self._query = urlencode({"sslmode": mode[-1]}) if (mode := parse_qs(parts.query).get("sslmode")) else ""
 
-    def run(self, work: Callable[[Connection, Resource], Awaitable[T]], resource: Resource, lock: str = "") -> T:
+    def run(self, work: Callable[[Connection, Resource], T], resource: Resource, lock: str = "") -> T:
         """Runs `work` on a connection of its own, holding the lock of the database named `lock`.
 
         The server holds that lock, so a statement that outlives a killed provisioner ends before the next begins.
         """
-
-        async def locked() -> T:
-            async with self.connect() as connection:
+        try:
+            with self.connect() as connection:
                 if lock:
-                    await connection.execute("SELECT pg_advisory_lock(hashtext('joomiz'), hashtext($1))", lock)
-                return await work(connection, resource)
+                    connection.execute("SELECT pg_advisory_lock(hashtext('joomiz'), hashtext($1))", [lock])
+                return work(connection, resource)
+        except psycopg.Error as error:
+            told = filter(None, [reason(error), error.diag.message_detail, error.diag.message_hint])
+            raise Failure(f"PostgreSQL at {self._where}: {'; '.join(told)}") from None
 
-        try:
-            return asyncio.run(locked())
-        except (asyncpg.PostgresError, asyncpg.InterfaceError, OSError) as error:
-            raise Failure(f"PostgreSQL at {self._where}: {str(error) or 'no answer in time'}") from None
-
-    @asynccontextmanager
-    async def connect(self, database: str | None = None) -> AsyncIterator[Connection]:
-        connection = await asyncpg.connect(
-            self._url, database=database, timeout=10, command_timeout=600, server_settings=_SETTINGS
-        )
-        try:
-            yield connection
-        finally:
-            await connection.close(timeout=5)
+    def connect(self, database: str | None = None) -> Connection:
+        return connect(self._url, "joomiz", 10, database, **_SETTINGS)
 
     def password(self, resource: Resource) -> str:
         """The same for every ensure, so that a late repeat cannot spoil the outputs that were saved."""
@@ -89,6 +74,15 @@ class Server:
         url = f"postgresql://{role}:{password}@{host}:{self._port}/{quote(database, safe='')}"
         address = {"host": self._host, "port": self._port, "name": database}
         return address | {"url": f"{url}?{self._query}" if self._query else url, "username": role, "password": password}
+
+
+def rows_of(connection: Connection, sql: str, *values: object) -> list[tuple[Any, ...]]:
+    return connection.execute(sql, values).fetchall()
+
+
+def value_of(connection: Connection, sql: str, *values: object) -> Any:
+    """None if there is no row."""
+    return next((row[0] for row in rows_of(connection, sql, *values)), None)
 
 
 def identifier(name: str) -> str:
