@@ -38,8 +38,13 @@ class NewToken(Struct, frozen=True, rename="camel", forbid_unknown_fields=True):
 
 async def authenticate(store: Store, bearer: str, correlation_id: str, purpose: Purpose = "api") -> Caller:
     """Reads the token on every call, so a revocation holds at once on every node."""
-    token = await store.database.first(people.live_token(bearer_hash(bearer), store.clock()))
-    if token is None or token.subject is None or purpose != ("api" if token.purpose == "exchange" else token.purpose):
+    token = await store.database.first(people.unrevoked_token(bearer_hash(bearer)))
+    if (
+        token is None
+        or token.subject is None
+        or token.expires_at <= store.clock()
+        or purpose != ("api" if token.purpose == "exchange" else token.purpose)
+    ):
         raise Unauthenticated("unauthorized", "The token is missing, unknown, expired or revoked.")
     return Caller(
         person_id=token.person_id,

@@ -59,6 +59,11 @@ class Statement(Struct, frozen=True):
     packable: bool = False
     """Its bytes are text that is only ever read through `packing.unpacked`."""
 
+    @property
+    def large(self) -> bool:
+        """Has thousands of values."""
+        return bool(self.rows) and len(self.rows) * len(self.rows[0]) > 2000
+
     def guarded(self, name: str, count: int = 1) -> "Statement":
         return replace(self, guard=name, count=count)
 

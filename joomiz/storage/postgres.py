@@ -3,16 +3,28 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psycopg
 import trio
 
 from joomiz.libpq import connect, reason
 from joomiz.storage import migrations
-from joomiz.storage.database import Database, GuardFailed, InDoubt, Query, Statement, T, Unavailable, Unusable, beside
+from joomiz.storage.database import (
+    Database,
+    GuardFailed,
+    InDoubt,
+    Query,
+    Row,
+    Statement,
+    T,
+    Unavailable,
+    Unusable,
+    beside,
+)
 from joomiz.storage.packing import packed
 from joomiz.storage.pipeline import Pipeline, checked
+from joomiz.storage.rounds import Rounds
 
 _CONNECT_SECONDS = 3
 _WORK_SECONDS = 5
@@ -29,6 +41,10 @@ _END_FROZEN_TRANSACTIONS = """
       AND backend_xid IS NOT NULL AND wait_event = 'ClientRead' AND state_change < now() - :age * interval '1 second'
 """
 
+# The usual method takes ten times as long over a large plan. Not every build has this one.
+_QUICK_COMPRESSION = b"""SELECT set_config(name, 'lz4', false) FROM pg_settings
+                         WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)"""
+
 _Work = Callable[[Pipeline, trio.CancelScope], Awaitable[T]]
 
 
@@ -39,7 +55,7 @@ class _Transaction:
 
     async def run(self, pipeline: Pipeline, timeout: trio.CancelScope) -> None:
         pipeline.say(b"BEGIN")
-        if any(statement.heavy or len(statement.rows) > 1000 for statement in self.statements):
+        if any(statement.heavy or statement.large for statement in self.statements):
             await pipeline.results()  # Only a connection that has just answered is worth a long wait.
             timeout.relative_deadline = _HEAVY_SECONDS
         for statement in self.statements:
@@ -63,6 +79,8 @@ class _Transaction:
 
 
 class Postgres(Database):
+    """Under load, equal reads share one answer, and commits that only add rows share one transaction."""
+
     def __init__(self, url: str, lease_seconds: float) -> None:
         self._url = url
         self._frozen_seconds = lease_seconds / 2
@@ -70,16 +88,18 @@ class Postgres(Database):
         self._slots = trio.Semaphore(_POOL_SIZE)
         # Trio's shared threads can all be taken, by lookups of a name server that does not answer, say.
         self._connecting_threads = trio.CapacityLimiter(4 * _POOL_SIZE)
+        self._reads = Rounds(self._read_once)
+        self._additions = Rounds(self._add_together)
 
     async def all(self, query: Query[T]) -> list[T]:
-        rows = await self._pooled(lambda pipeline, _: pipeline.fetch(query.sql, query.arguments), lambda: False)
-        return [query.decode(row) for row in rows]
+        return [query.decode(row) for row in await self._reads.join((query.sql, *query.arguments), query)]
 
     async def commit(self, statements: Sequence[Statement]) -> None:
         await trio.lowlevel.checkpoint_if_cancelled()
-        transaction = _Transaction([statement for statement in await packed(statements) if statement.rows])
+        statements = [statement for statement in await packed(statements) if statement.rows]
         with trio.CancelScope(shield=True):
-            await self._pooled(transaction.run, lambda: transaction.in_doubt)
+            if not (all(map(_only_adds, statements)) and await self._additions.join(None, statements)):
+                await self._transact(statements)
 
     def migrate(self) -> None:
         try:
@@ -110,6 +130,23 @@ class Postgres(Database):
     def close(self) -> None:
         while self._idle:
             self._idle.pop().close()
+
+    async def _read_once(self, alike: list[Query[Any]]) -> list[Row]:
+        return await self._pooled(lambda pipeline, _: pipeline.fetch(alike[0].sql, alike[0].arguments), lambda: False)
+
+    async def _add_together(self, commits: list[Sequence[Statement]]) -> bool:
+        """False after a mistake in one of them. Each then goes again alone, so that it harms no other."""
+        try:
+            await self._transact([statement for statements in commits for statement in statements])
+        except psycopg.Error:
+            if len(commits) == 1:
+                raise
+            return False
+        return True
+
+    async def _transact(self, statements: Sequence[Statement]) -> None:
+        transaction = _Transaction(statements)
+        await self._pooled(transaction.run, lambda: transaction.in_doubt)
 
     async def _pooled(self, work: _Work[T], in_doubt: Callable[[], bool]) -> T:
         cause = "it gave no answer in time"
@@ -159,7 +196,9 @@ class Postgres(Database):
 
     async def _pipeline(self) -> Pipeline:
         threads = self._connecting_threads
-        return Pipeline(await trio.to_thread.run_sync(self._connect, abandon_on_cancel=True, limiter=threads))
+        pipeline = Pipeline(await trio.to_thread.run_sync(self._connect, abandon_on_cancel=True, limiter=threads))
+        pipeline.say(_QUICK_COMPRESSION)
+        return pipeline
 
     def _connect(self) -> psycopg.Connection:
         return connect(
@@ -194,6 +233,12 @@ def bring_up_to_date(connection: psycopg.Connection) -> None:
     applied = [row[0] for row in connection.execute("SELECT number FROM migrations")]
     for number, script in migrations.pending(applied, postgres=True).items():
         connection.execute(f"{script}; INSERT INTO migrations VALUES ({number})")
+
+
+def _only_adds(statement: Statement) -> bool:
+    """Such as a refusal and its audit event. It waits for no other's row, so it cannot hold up those beside it."""
+    plain = not (statement.guard or statement.heavy or statement.large)
+    return plain and statement.sql.startswith("INSERT") and "ON CONFLICT" not in statement.sql
 
 
 def _is_mistake(error: psycopg.Error) -> bool:

@@ -1,12 +1,14 @@
 """The embedded database: SQLite in WAL mode, flushed on every commit.
 
-Statements run on the event loop and only the flush goes to a thread. SQLite gives up the interpreter lock for each
-row, so a thread that writes many rows beside a busy loop would wait for that lock once a row.
+Statements run on the event loop: SQLite gives up the interpreter lock for each row, so a thread that writes many rows
+beside a busy loop would wait for that lock once a row. The flush goes to a thread, unless it is of one small commit and
+the last flush was quick. On a fast disk, going there and back takes longer than the flush.
 """
 
 import fcntl
 import os
 import sqlite3
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, closing, contextmanager
 from copy import copy
@@ -32,6 +34,7 @@ from joomiz.storage.database import (
 from joomiz.storage.packing import packed
 
 _BUSY_SECONDS = 5
+_QUICK_FLUSH_SECONDS = 0.001
 _INLINE_STEPS = 100_000  # A few milliseconds of SQLite's virtual machine. A longer read starts again in a thread.
 
 
@@ -54,6 +57,7 @@ class Sqlite(Database):
         self._reader = self._connect()
         self._steps = 0
         self._reader.set_progress_handler(self._overrun, _INLINE_STEPS // 10)
+        self._flushes_quickly = False
         self._waiting: list[_Commit] = []
         self._work = trio.Event()
         # Trio's shared threads can all be taken, by lookups of a name server that does not answer, say.
@@ -107,9 +111,17 @@ class Sqlite(Database):
         try:
             for commit in commits:
                 await self._attempt(commit)
-            await self._off_loop(self._writer.commit)
+            if self._flushes_quickly and len(commits) == 1 and all(map(_is_small, commits[0].statements)):
+                self._flush()
+            else:
+                await self._off_loop(self._flush)
         finally:
             self._writer.rollback()
+
+    def _flush(self) -> None:
+        began = time.perf_counter()
+        self._writer.commit()
+        self._flushes_quickly = time.perf_counter() - began < _QUICK_FLUSH_SECONDS
 
     async def _begin(self) -> None:
         """Waits, without blocking the loop, for another process such as `joomiz token create`."""
@@ -211,6 +223,10 @@ def _migrate(connection: sqlite3.Connection) -> None:
     applied = [number for (number,) in connection.execute("SELECT number FROM migrations")]
     for number, script in migrations.pending(applied).items():
         connection.executescript(f"BEGIN IMMEDIATE; {script}; INSERT INTO migrations VALUES ({number}); COMMIT")
+
+
+def _is_small(statement: Statement) -> bool:
+    return not (statement.heavy or statement.large)
 
 
 def _is_outage(error: Exception) -> bool:

@@ -110,6 +110,38 @@ async def test_a_mistake_in_one_commit_harms_no_other(database):
     assert await database.all(SUBJECTS) == ["a"]
 
 
+async def test_of_many_additions_at_once_only_the_mistaken_one_fails(database):
+    failed = []
+
+    async def add(id, subject):
+        try:
+            await database.commit([PEOPLE.insert(Person(id, subject))])
+        except Exception:
+            failed.append(id)
+
+    await add("taken", "taken")
+    async with trio.open_nursery() as nursery:
+        for number in range(40):
+            nursery.start_soon(add, "taken" if number % 10 == 5 else f"p{number}", f"s{number:02}")
+    assert failed == ["taken"] * 4
+    assert await database.all(SUBJECTS) == [*(f"s{number:02}" for number in range(40) if number % 10 != 5), "taken"]
+
+
+async def test_a_read_sees_what_was_committed_before_it_among_many_equal_reads(database):
+    async def read_on():
+        while True:
+            await database.one(counters.value("catalog"))
+            await trio.lowlevel.checkpoint()
+
+    async with trio.open_nursery() as nursery:
+        for _ in range(10):
+            nursery.start_soon(read_on)
+        for number in range(50):
+            await database.commit([counters.advance("catalog", number, number + 1)])
+            assert await database.one(counters.value("catalog")) == number + 1
+        nursery.cancel_scope.cancel()
+
+
 async def test_a_commit_that_has_begun_ends_despite_cancellation(database):
     async with trio.open_nursery() as nursery:
         nursery.start_soon(database.commit, [PEOPLE.insert(Person("a", "a"))])

@@ -63,11 +63,11 @@ def erase(person_id: str, now: int) -> list[Statement]:
     ]
 
 
-def live_token(hash: str, now: int) -> Query[NamedToken]:
-    sql = f"""{_NAMED} WHERE hash = :hash AND revoked_at IS NULL AND expires_at > :now
+def unrevoked_token(hash: str) -> Query[NamedToken]:
+    sql = f"""{_NAMED} WHERE hash = :hash AND revoked_at IS NULL
               AND NOT EXISTS (SELECT 1 FROM tokens AS parent WHERE parent.id = tokens.parent_id
                               AND parent.revoked_at IS NOT NULL)"""
-    return query(NamedToken, sql, hash=hash, now=now)
+    return query(NamedToken, sql, hash=hash)
 
 
 def token(id: str) -> Query[NamedToken]:
