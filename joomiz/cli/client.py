@@ -139,7 +139,7 @@ class Client:
             sock.settimeout(silence)
             try:
                 try:
-                    answer = exchange(sock, method, target, sent, data or b"")
+                    answer = exchange(sock, method, target, sent, data)
                 except ValueError as error:
                     raise Failure(str(error), Exit.INVALID) from None
                 if answer.status >= 300:

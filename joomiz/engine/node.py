@@ -20,7 +20,7 @@ from joomiz.storage.tables import environments, nodes
 
 
 async def close_idle_connections(services: Services) -> None:
-    await services.outbound.close_idle()
+    services.outbound.close_idle()
 
 
 DUTIES: list[tuple[Callable[[Services], Awaitable[object]], float | None]] = [
@@ -61,5 +61,4 @@ async def running(
         with suppress(Unavailable):
             await store.database.commit([environments.hand_over(node), nodes.leave(node)])
     finally:
-        with trio.CancelScope(shield=True):
-            await outbound.close_idle(0)
+        outbound.close_idle(0)

@@ -7,30 +7,30 @@ has a size limit and a deadline, and link-local addresses (where clouds keep cre
 import ipaddress
 import socket
 import ssl
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from typing import Literal
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
-import httpcore2
 import trio
 from msgspec import Struct
 
-from joomiz import __version__
+from joomiz import __version__, wire
 
 _KEEP_ALIVE_SECONDS = 2  # Under the 5 s after which many servers close an idle connection.
 _METADATA_ADDRESSES = {ipaddress.ip_address("fd00:ec2::254"), ipaddress.ip_address("100.100.100.200")}
-_PROTOCOL_ERRORS = (httpcore2.NetworkError, httpcore2.ProtocolError, httpcore2.TimeoutException, ssl.SSLError)
+_BROKEN = (OSError, trio.BrokenResourceError)
 
 
 class Reply(Struct, frozen=True):
     status: int
-    headers: list[tuple[bytes, bytes]]
+    headers: list[tuple[str, str]]
     body: bytes
 
     def header(self, name: str) -> list[str]:
-        return [value.decode("latin-1") for key, value in self.headers if key.lower() == name.lower().encode()]
+        return [value for key, value in self.headers if key == name.title()]
 
 
 class CallFailed(Exception):
@@ -45,17 +45,25 @@ class CallFailed(Exception):
 
 
 @dataclass
-class _Origin:
-    pool: httpcore2.AsyncConnectionPool
-    calls: int = 0
-    last_used: float = field(default_factory=trio.current_time)
+class _Connection:
+    tcp: trio.SocketStream
+    stream: trio.abc.Stream
+    """The same, or TLS over it."""
+    idle_since: float = 0
+
+    def is_good(self, seconds: float) -> bool:
+        """An idle one that has something to say was closed by the other side."""
+        return trio.current_time() - self.idle_since < seconds and not self.tcp.socket.is_readable()
+
+    def close(self) -> None:
+        self.tcp.socket.close()
 
 
 class Outbound:
-    """Each origin has a pool of its own, so one that hangs takes no connections from the others."""
+    """No call waits for a connection, so an origin that hangs holds up no other."""
 
     def __init__(self) -> None:
-        self._origins: dict[tuple[bytes, bytes, int | None], _Origin] = {}
+        self._idle: dict[tuple[str, str], list[_Connection]] = {}
 
     async def call(
         self,
@@ -68,50 +76,56 @@ class Outbound:
         limit: int,
     ) -> Reply:
         """`seconds` bounds the whole call and `limit` the bytes of the reply. Raises `CallFailed`."""
-        target = httpcore2.URL(url)
-        origin = self._origin(target)
-        sent = False
-
-        async def trace(event: str, details: object) -> None:
-            nonlocal sent
-            sent = sent or event.endswith("send_request_headers.started")
-
-        host = urlsplit(url).netloc
-        fields = [("Host", host), ("User-Agent", f"joomiz/{__version__}"), *headers.items()]
-        origin.calls += 1
+        parts, sent = urlsplit(url), False
+        host, target = parts.netloc, (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
         try:
+            data = wire.request(method, target, {"Host": host, "User-Agent": f"joomiz/{__version__}", **headers}, body)
             with trio.move_on_after(seconds):
-                async with origin.pool.stream(
-                    method, target, headers=[*fields], content=body, extensions={"trace": trace}
-                ) as response:
-                    return Reply(response.status, response.headers, await _read(response, limit))
-            raise CallFailed("timeout" if sent else "unreachable", f"{host} gave no answer within {seconds:g} s", sent)
-        except _PROTOCOL_ERRORS as error:
+                connection = self._reused(parts) or await _connect(parts)
+                sent = True
+                return await self._exchange(parts, connection, data, limit)
+        except (*_BROKEN, ValueError) as error:
             if not sent:
                 raise CallFailed("unreachable", f"cannot connect to {host}: {_reason(error)}", False) from error
-            # The error may quote what was received, which may echo a secret.
             raise CallFailed("broken", f"{host} closed the connection or did not answer in HTTP", True) from error
+        raise CallFailed("timeout" if sent else "unreachable", f"{host} gave no answer within {seconds:g} s", sent)
+
+    def close_idle(self, seconds: float = _KEEP_ALIVE_SECONDS) -> None:
+        before, self._idle = self._idle, {}
+        for origin, connections in before.items():
+            for connection in connections:
+                if connection.is_good(seconds):
+                    self._idle.setdefault(origin, []).append(connection)
+                else:
+                    connection.close()
+
+    def _reused(self, url: SplitResult) -> _Connection | None:
+        idle = self._idle.get((url.scheme, url.netloc))
+        while idle:
+            if (connection := idle.pop()).is_good(_KEEP_ALIVE_SECONDS):
+                return connection
+            connection.close()
+        return None
+
+    async def _exchange(self, url: SplitResult, connection: _Connection, data: bytes, limit: int) -> Reply:
+        incoming, reusable = wire.Incoming(), False
+        try:
+            # The other side may refuse and hang up before it has read a large body. Its answer says why.
+            with suppress(trio.BrokenResourceError):
+                await connection.stream.send_all(data)
+            while not incoming.complete:
+                incoming.feed(await connection.stream.receive_some())
+                if len(incoming.body) > limit:
+                    raise CallFailed("too-large", f"the answer is longer than {limit} bytes", True)
+            reusable = incoming.reusable
+            return Reply(incoming.status, incoming.headers, bytes(incoming.body))
         finally:
-            origin.calls -= 1
-            origin.last_used = trio.current_time()
-
-    async def close_idle(self, seconds: float = _KEEP_ALIVE_SECONDS) -> None:
-        for key, origin in list(self._origins.items()):
-            if not origin.calls and trio.current_time() - origin.last_used >= seconds:
-                del self._origins[key]
-                await origin.pool.aclose()
-
-    def _origin(self, url: httpcore2.URL) -> _Origin:
-        key = url.scheme, url.host, url.port
-        if key not in self._origins:
-            pool = httpcore2.AsyncConnectionPool(
-                ssl_context=_tls() if url.scheme == b"https" else None,
-                max_connections=None,
-                keepalive_expiry=_KEEP_ALIVE_SECONDS,
-                network_backend=_GuardedNetwork(),
-            )
-            self._origins[key] = _Origin(pool)
-        return self._origins[key]
+            incoming.body.clear()  # It and its parser hold each other, and so wait for the collector.
+            if reusable:
+                connection.idle_since = trio.current_time()
+                self._idle.setdefault((url.scheme, url.netloc), []).append(connection)
+            else:
+                connection.close()
 
 
 def url_fault(url: str, *, allow_http: bool = True) -> str | None:
@@ -142,39 +156,33 @@ def is_forbidden(address: str) -> bool:
     return parsed.is_link_local or parsed.is_multicast or parsed.is_unspecified or parsed in _METADATA_ADDRESSES
 
 
-class _GuardedNetwork(httpcore2.TrioBackend):
+async def _connect(url: SplitResult) -> _Connection:
+    secure = url.scheme == "https"
+    tcp = await _connect_guarded(url.hostname or "", url.port or (443 if secure else 80))
+    if not secure:
+        return _Connection(tcp, tcp)
+    try:
+        stream = trio.SSLStream(tcp, _tls(), server_hostname=url.hostname, https_compatible=True)
+        await stream.do_handshake()
+    except BaseException:
+        tcp.socket.close()
+        raise
+    return _Connection(tcp, stream)
+
+
+async def _connect_guarded(host: str, port: int) -> trio.SocketStream:
     """Connects to the very address that it checked, so a second lookup cannot give another."""
-
-    async def connect_tcp(
-        self,
-        host: str,
-        port: int,
-        timeout: float | None = None,
-        local_address: str | None = None,
-        socket_options: Iterable[httpcore2.SOCKET_OPTION] | None = None,
-    ) -> httpcore2.AsyncNetworkStream:
-        try:
-            found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError) as error:
-            raise CallFailed("unreachable", f"cannot find {host}: {_reason(error)}", False) from error
-        *others, last = addresses = [str(entry[4][0]) for entry in found]
-        if any(map(is_forbidden, addresses)):
-            raise CallFailed("forbidden", f"{host} is a link-local or reserved address, which is never called", False)
-        for address in others:
-            try:
-                return await super().connect_tcp(address, port, timeout=3)
-            except (httpcore2.ConnectError, httpcore2.ConnectTimeout):
-                continue
-        return await super().connect_tcp(last, port)
-
-
-async def _read(response: httpcore2.Response, limit: int) -> bytes:
-    body = bytearray()
-    async for chunk in response.stream:  # type: ignore[union-attr]
-        body += chunk
-        if len(body) > limit:
-            raise CallFailed("too-large", f"the answer is longer than {limit} bytes", True)
-    return bytes(body)
+    try:
+        found = await trio.socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError) as error:
+        raise CallFailed("unreachable", f"cannot find {host}: {_reason(error)}", False) from error
+    *others, last = addresses = [str(entry[4][0]) for entry in found]
+    if any(map(is_forbidden, addresses)):
+        raise CallFailed("forbidden", f"{host} is a link-local or reserved address, which is never called", False)
+    for address in others:
+        with suppress(OSError), trio.move_on_after(3):
+            return await trio.open_tcp_stream(address, port)
+    return await trio.open_tcp_stream(last, port)
 
 
 def _reason(error: BaseException) -> str:

@@ -3,6 +3,7 @@
 import base64
 import binascii
 import os
+from collections.abc import Sequence
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -25,8 +26,17 @@ class Keyring:
         self._newest = max(data_keys)
 
     def seal(self, value: bytes, context: str) -> bytes:
-        nonce = os.urandom(_NONCE_BYTES)
-        return bytes([self._newest]) + nonce + self._ciphers[self._newest].encrypt(nonce, value, context.encode())
+        return self.seal_each([(value, context)])[0]
+
+    def seal_each(self, values_and_contexts: Sequence[tuple[bytes, str]]) -> list[bytes]:
+        """Asks the system for all the nonces at once."""
+        number, encrypt = bytes([self._newest]), self._ciphers[self._newest].encrypt
+        random = os.urandom(_NONCE_BYTES * len(values_and_contexts))
+        nonces = [random[at : at + _NONCE_BYTES] for at in range(0, len(random), _NONCE_BYTES)]
+        return [
+            number + nonce + encrypt(nonce, value, context.encode())
+            for nonce, (value, context) in zip(nonces, values_and_contexts, strict=True)
+        ]
 
     def open(self, sealed: bytes, context: str) -> bytes:
         start = 1 + _NONCE_BYTES

@@ -145,7 +145,7 @@ class Link(Database):
             raise CallFailed("broken", "the link was cut", True)
         return Reply(status, [], json.dumps(answer).encode())
 
-    async def close_idle(self, seconds=0):
+    def close_idle(self, seconds=0):
         pass
 
     async def thawed(self):

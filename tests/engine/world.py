@@ -215,7 +215,7 @@ class World(logging.Handler):
 
     def saved(self):
         rows = self.memory.all(resources.page(PLACE, None, 1000))
-        opened = b",".join(self._keyring.open(row.sealed, row.uid) for row in rows)
+        opened = b",".join(self._keyring.open(sealed, uid) for _, uid, sealed in rows)
         return {resource.uid: resource for resource in state.decode_page(b"[%b]" % opened)}
 
     def check(self):

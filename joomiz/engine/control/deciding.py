@@ -131,6 +131,11 @@ def catalog_of(types: bytes) -> Catalog:
     return Catalog.from_types(msgspec.json.decode(types))
 
 
+@lru_cache(64)
+def _stateful(types: bytes) -> frozenset[tuple[str, str]]:
+    return frozenset((type["kind"], type["type"]) for type in msgspec.json.decode(types) if type["stateful"])
+
+
 def read_head(source: Source, environment: str | None = None) -> Head:
     manifest = source.manifest
     keys = planner.imported_keys(manifest, environment) if environment in manifest.environments else []
@@ -182,7 +187,7 @@ def decide(source: Source, question: Question) -> Answer:
     except planner.Unplannable as error:
         raise _refusal(error.report) from None
     changing = [step for step in plan.steps if step.action != "unchanged"]
-    stateful = {(type["kind"], type["type"]) for type in msgspec.json.decode(question.types) if type["stateful"]}
+    stateful = _stateful(question.types)
     return Answer(
         plan=msgspec.structs.replace(plan, steps=()),
         body=msgspec.json.encode(plan),

@@ -26,6 +26,7 @@ CALLS_IN_FLIGHT = 16
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 5.0
 _WITHHELD = "the provisioner's message is withheld, because it quotes the provisioner's own token"
+_CONTAINERS = frozenset({dict, list})
 _HINTS = {
     401: "it does not accept the registered token",
     403: "it refuses this dispatch or its grant",
@@ -150,10 +151,12 @@ def _results(reply: Reply) -> list[protocol.Result]:
 
 def is_too_deep(given: protocol.Object | None) -> bool:
     """What could just be decoded here might not be once it is inside state, and then no plan could read that."""
-    level: list[Any] = [given] if given else []
+    if not given or _CONTAINERS.isdisjoint(map(type, given.values())):
+        return False
+    level: list[Any] = [given]
     for _ in range(MAX_DEPTH):
         inner = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
-        if not (level := [item for item in inner if isinstance(item, (dict, list))]):
+        if not (level := [item for item in inner if type(item) in _CONTAINERS]):
             return False
     return True
 

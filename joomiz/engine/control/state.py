@@ -13,7 +13,6 @@ from joomiz.planner import Resource, State
 from joomiz.storage.database import Statement
 from joomiz.storage.tables import resources
 from joomiz.storage.tables.environments import Environment, Place
-from joomiz.storage.tables.resources import ResourceRow
 
 _PAGE = 1000
 
@@ -29,7 +28,7 @@ async def read_pages(services: Services, place: Place) -> list[bytes]:
         pages.append(_opened(services, rows))
         if len(rows) < _PAGE:
             break
-        after = rows[-1].id, rows[-1].uid
+        after = rows[-1][:2]
         await give_way()
     return pages
 
@@ -66,20 +65,14 @@ async def list_resources(
 def writes(
     services: Services, place: Place, saved: Sequence[Resource], forgotten: Sequence[Resource]
 ) -> list[Statement]:
-    seal = services.keyring.seal
-    rows = (
-        ResourceRow(
-            resource.uid,
-            place.application_id,
-            place.environment,
-            resource.id,
-            f" {' '.join(resource.secret_names)} " if resource.secret_names else "",
-            seal(_encode(resource), resource.uid),
-        )
-        for resource in saved
-    )
-    return [resources.forget(place, [(resource.id, resource.uid) for resource in forgotten]), resources.save(rows)]
+    sealed = services.keyring.seal_each([(_encode(resource), resource.uid) for resource in saved])
+    rows = [
+        (resource.uid, resource.id, f" {' '.join(resource.secret_names)} " if resource.secret_names else "", value)
+        for resource, value in zip(saved, sealed, strict=True)
+    ]
+    gone = [(resource.id, resource.uid) for resource in forgotten]
+    return [resources.forget(place, gone), *resources.save(place, rows)]
 
 
-def _opened(services: Services, rows: Sequence[ResourceRow]) -> bytes:
-    return b"[%b]" % b",".join([services.keyring.open(row.sealed, row.uid) for row in rows])
+def _opened(services: Services, rows: Sequence[tuple[str, str, bytes]]) -> bytes:
+    return b"[%b]" % b",".join([services.keyring.open(sealed, uid) for _, uid, sealed in rows])

@@ -1,33 +1,23 @@
 """State: one sealed row for each uid."""
 
-from collections.abc import Iterable
-
-from msgspec import Struct
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import chain
+from typing import Any, cast
 
 from joomiz.storage.database import Query, Statement
-from joomiz.storage.rows import Table, Where, column
+from joomiz.storage.rows import Where, column
 from joomiz.storage.tables.environments import Place
 
-
-class ResourceRow(Struct, frozen=True, gc=False):
-    uid: str
-    application_id: str
-    environment: str
-    id: str
-    secret_names: str
-    """Each with a space on both sides."""
-    sealed: bytes
+_AT_ONCE = 100  # A statement of many rows takes half the time for each.
 
 
-RESOURCES = Table("resources", ResourceRow)
-
-
-def page(place: Place, after: tuple[str, str] | None, limit: int) -> Query[ResourceRow]:
-    """In order of id, then uid."""
-    id, uid = after or ("", "")
-    tail = """WHERE application_id = :application_id AND environment = :environment AND (id, uid) > (:id, :uid)
-              ORDER BY id, uid LIMIT :limit"""
-    return RESOURCES.select(tail, id=id, uid=uid, limit=limit, **place._asdict())
+def page(place: Place, after: tuple[str, str] | None, limit: int) -> Query[tuple[str, str, bytes]]:
+    """The id, the uid and the sealed resource, in that order."""
+    sql = """SELECT id, uid, sealed FROM resources
+             WHERE application_id = :application_id AND environment = :environment AND (id, uid) > (:id, :uid)
+             ORDER BY id, uid LIMIT :limit"""
+    return Query(sql, [*place, *(after or ("", "")), limit], cast(Any, tuple))
 
 
 def using_secret(place: Place, name: str, limit: int) -> Query[str]:
@@ -35,11 +25,22 @@ def using_secret(place: Place, name: str, limit: int) -> Query[str]:
     return column(f"SELECT id FROM resources WHERE {where} ORDER BY id LIMIT :limit", limit=limit, **where.values)
 
 
-def save(rows: Iterable[ResourceRow]) -> Statement:
-    return RESOURCES.upsert(*rows, key="application_id, environment, id, uid")
+def save(place: Place, rows: Sequence[tuple[str, str, str, bytes]]) -> list[Statement]:
+    """A row is a uid, an id, secret names with a space on both sides of each, and the sealed resource."""
+    whole = len(rows) - len(rows) % _AT_ONCE
+    bulk = [[*place, *chain.from_iterable(rows[at : at + _AT_ONCE])] for at in range(0, whole, _AT_ONCE)]
+    return [Statement(_upsert(_AT_ONCE), bulk), Statement(_upsert(1), [(*place, *row) for row in rows[whole:]])]
 
 
 def forget(place: Place, ids_and_uids: Iterable[tuple[str, str]]) -> Statement:
     sql = """DELETE FROM resources
              WHERE application_id = :application_id AND environment = :environment AND id = :id AND uid = :uid"""
     return Statement(sql, [(*place, *key) for key in ids_and_uids])
+
+
+@cache
+def _upsert(count: int) -> str:
+    values = (f"(:application_id, :environment, :uid_{n}, :id_{n}, :names_{n}, :sealed_{n})" for n in range(count))
+    return f"""INSERT INTO resources (application_id, environment, uid, id, secret_names, sealed)
+               VALUES {", ".join(values)} ON CONFLICT (application_id, environment, id, uid)
+               DO UPDATE SET secret_names = excluded.secret_names, sealed = excluded.sealed"""

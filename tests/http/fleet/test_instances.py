@@ -1,6 +1,5 @@
 import socket
 
-import httpcore2
 import pytest
 import trio
 
@@ -108,12 +107,12 @@ def test_a_name_that_resolves_to_a_link_local_address_is_not_called(fleet, monke
     async def resolve(host, port, **options):
         return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", ("169.254.7.7", port))]
 
-    async def connect(self, *address, **options):
+    async def connect(*address, **options):
         connections.append(address)
-        raise httpcore2.ConnectError
+        raise ConnectionRefusedError
 
     monkeypatch.setattr(trio.socket, "getaddrinfo", resolve)
-    monkeypatch.setattr(httpcore2.TrioBackend, "connect_tcp", connect)
+    monkeypatch.setattr(trio, "open_tcp_stream", connect)
     id = fleet.register("http://modem.invalid").json["id"]
     assert refusal(fleet.post(f"/instances/{id}/test-connection")) == (422, "address-forbidden")
     assert connections == []
