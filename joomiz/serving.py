@@ -1,6 +1,7 @@
 """Serves an ASGI application on Hypercorn under Trio, for the control plane and for provisioners."""
 
 import logging
+import math
 import os
 import socket
 import ssl
@@ -12,6 +13,7 @@ from typing import Any, cast
 import trio
 from hypercorn.app_wrappers import ASGIWrapper
 from hypercorn.config import Config
+from hypercorn.events import Closed, Event, RawData
 from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework, ConnectionState
@@ -20,6 +22,8 @@ BACKLOG = 4096
 
 _log = logging.getLogger(__name__)
 _GRACE_SECONDS = 3
+# Longer than clients and load balancers keep an idle connection, so that none is closed under a new request.
+_IDLE_SECONDS = 75
 
 
 class ListenError(Exception):
@@ -50,6 +54,47 @@ def url_of(sock: socket.socket, *, tls: bool = False) -> str:
     return f"{'https' if tls else 'http'}://{f'[{host}]' if ':' in host else host}:{port}"
 
 
+class _IdleLimit:
+    """Stands in for the task that Hypercorn starts and cancels around every request, only to time the connection."""
+
+    def __init__(self) -> None:
+        self.scope = trio.CancelScope()
+
+    async def restart(self, *_: object) -> None:
+        self.scope.deadline = trio.current_time() + _IDLE_SECONDS
+
+    async def stop(self) -> None:
+        self.scope.deadline = math.inf
+
+
+class _Conversation(TCPServer):
+    """One connection. Hypercorn's own takes several turns of the event loop for each write, even of nothing."""
+
+    def __init__(self, app: ASGIWrapper, config: Config, context: WorkerContext, stream: Any) -> None:
+        super().__init__(app, config, context, ConnectionState({}), stream)
+        self.idle = _IdleLimit()
+        self.idle_task = cast(Any, self.idle)
+
+    async def protocol_send(self, event: Event) -> None:
+        if not isinstance(event, RawData):
+            await super().protocol_send(event)
+        elif event.data:
+            await self._write(event.data)
+
+    async def _write(self, data: bytes) -> None:
+        try:
+            self.send_lock.acquire_nowait()
+        except trio.WouldBlock:
+            await self.send_lock.acquire()
+        try:
+            with trio.CancelScope(shield=True):
+                await self.stream.send_all(data)
+        except (trio.BrokenResourceError, trio.ClosedResourceError):
+            await self.protocol.handle(Closed())
+        finally:
+            self.send_lock.release()
+
+
 async def serve(
     app: Callable[..., Awaitable[None]],
     sock: socket.socket,
@@ -65,43 +110,45 @@ async def serve(
     config = Config()
     config.errorlog = _log
     config.include_server_header = False
-    # Longer than clients and load balancers keep an idle connection, so that none is closed under a new request.
-    config.keep_alive_timeout = 75
     config.keep_alive_max_requests = sys.maxsize
     context, wrapped = WorkerContext(None), ASGIWrapper(cast(ASGIFramework, app))
-    connections: set[Any] = set()
+    conversations: set[_Conversation] = set()
 
     async def converse(stream: Any) -> None:
         """Hypercorn's own loop lets the failure of one connection, over a malformed header say, end the server."""
-        connections.add(stream)
+        conversations.add(conversation := _Conversation(wrapped, config, context, stream))
         try:
-            await TCPServer(wrapped, config, context, ConnectionState({}), stream).run()
+            with conversation.idle.scope:
+                await conversation.run()
         except Exception as error:
             _log.warning("a connection was dropped: %s", _kind(error))
         finally:
-            connections.discard(stream)
+            conversations.discard(conversation)
 
     with sock:
         listener: trio.abc.Listener[Any] = trio.SocketListener(trio.socket.from_stdlib_socket(sock))
         if tls:
             listener = trio.SSLListener(listener, _tls_context(config, tls), https_compatible=True)
-        async with trio.open_nursery() as conversations:
+        async with trio.open_nursery() as conversing:
             try:
                 async with trio.open_nursery() as accepting:
                     accepting.start_soon(
-                        partial(trio.serve_listeners, converse, [listener], handler_nursery=conversations)
+                        partial(trio.serve_listeners, converse, [listener], handler_nursery=conversing)
                     )
                     task_status.started([url_of(sock, tls=bool(tls))])
                     await shutdown.wait()
                     accepting.cancel_scope.cancel()
                 await context.terminated.set()
                 with trio.move_on_after(_GRACE_SECONDS):
-                    while connections:  # noqa: ASYNC110
+                    while conversations:
+                        for conversation in conversations:
+                            if conversation.idle.scope.deadline < math.inf:
+                                conversation.idle.scope.cancel()
                         await trio.sleep(0.01)
             finally:
-                # Cancelling is not enough: Hypercorn shields a write, which a client that reads nothing holds up.
-                conversations.cancel_scope.cancel()
-                for stream in list(connections):
+                # Cancelling is not enough: a write is shielded, and a client that reads nothing holds it up.
+                conversing.cancel_scope.cancel()
+                for stream in [conversation.stream for conversation in conversations]:
                     getattr(stream, "transport_stream", stream).socket.close()
 
 

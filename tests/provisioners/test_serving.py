@@ -22,6 +22,24 @@ async def test_an_application_is_served_on_a_free_port_until_shutdown():
     listen(url.removeprefix("http://")).close()
 
 
+async def test_an_idle_connection_is_closed_and_one_with_a_slow_answer_is_not(monkeypatch):
+    async def slowly(scope, receive, send):
+        await trio.sleep(0.4)
+        await hello(scope, receive, send)
+
+    monkeypatch.setattr("joomiz.serving._IDLE_SECONDS", 0.2)
+    sock, shutdown = listen("127.0.0.1:0"), trio.Event()
+    async with trio.open_nursery() as nursery:
+        await nursery.start(partial(serve, slowly, sock, shutdown=shutdown))
+        silent, asking = [await trio.open_tcp_stream(*sock.getsockname()) for _ in range(2)]
+        async with silent, asking:
+            await asking.send_all(b"GET / HTTP/1.1\r\nHost: x\r\n\r\n")
+            with trio.fail_after(30):
+                assert await silent.receive_some() == b""
+                assert b"hello" in b"".join([data async for data in asking])
+        shutdown.set()
+
+
 def test_a_taken_port_is_named():
     with listen("127.0.0.1:0") as taken:
         bind = url_of(taken).removeprefix("http://")
