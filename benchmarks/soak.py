@@ -23,7 +23,7 @@ from tests.support.programs import until
 
 COUNTING_SERVER = """
 import gc, signal, trio
-from joomiz.cli.main import main
+from joomiz.__main__ import main
 
 def tasks(task):
     return 1 + sum(tasks(child) for nursery in task.child_nurseries for child in nursery.child_tasks)

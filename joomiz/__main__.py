@@ -1,4 +1,22 @@
-from joomiz.cli.main import main
+"""The `joomiz` process. A small command spends most of its time starting and ending."""
+
+import gc
+import io
+import sys
+
+
+def main() -> None:
+    # Imports and large plans make many objects and almost no cycles, so looking for cycles often is time lost.
+    gc.set_threshold(50_000)
+    from joomiz.cli.main import joomiz
+
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        joomiz(prog_name="joomiz")
+    finally:
+        gc.freeze()  # Spares the interpreter's last collections, a tenth of a short command's time.
+
 
 if __name__ == "__main__":
     main()

@@ -1,8 +1,5 @@
 """The `joomiz` command: a table of commands, each imported only when it is called."""
 
-import gc
-import io
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -137,14 +134,3 @@ def joomiz() -> None:
       joomiz deploy -e test
       eval "$(_JOOMIZ_COMPLETE=bash_source joomiz)"    # completion; also zsh_source and fish_source
     """
-
-
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    # Imports and large plans make many objects and almost no cycles, so looking for cycles often is time lost.
-    gc.set_threshold(50_000)
-    try:
-        joomiz(prog_name="joomiz")
-    finally:
-        gc.freeze()  # Spares the interpreter's last collections, a tenth of a short command's time.

@@ -25,7 +25,8 @@ _FALSE_SPACE = re.compile(rb"^ *(?:-|[\w -]+:)?\xc2\xa0", re.MULTILINE)
 _TOO_DEEP = f"the file is nested deeper than {MAX_DEPTH} levels"
 _WORDS = {"": None, "~": None, "null": None, "Null": None, "NULL": None, "true": True, "false": False}
 _CAPITALISED = {"True": True, "TRUE": True, "False": False, "FALSE": False}
-_NOT_ONLY_TEXT = frozenset(["", *"~nNtTfF-0123456789"])
+_NOT_TEXT = frozenset([*_WORDS, *_CAPITALISED])
+_BEGINS_A_NUMBER = frozenset("-0123456789")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _UNSAFE_IN_YAML = re.compile("[\x7f-\x9f\u2028\u2029\ufeff\ufffe\uffff]")
 _SPELLED = "$spelled"
@@ -164,7 +165,7 @@ class _Reader:
                     if key in container:
                         _locate(self._source)
                     continue
-                if value[:1] in _NOT_ONLY_TEXT and not event.style:
+                if (value[:1] in _BEGINS_A_NUMBER or value in _NOT_TEXT) and not event.style:
                     value = self._scalar(event)
             elif kind is MappingStartEvent or kind is SequenceStartEvent:
                 if event.tag or key is _KEY or len(stack) >= MAX_DEPTH or (documents and not stack):

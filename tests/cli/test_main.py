@@ -28,7 +28,7 @@ def every_option():
 
 
 def modules_loaded_by(*arguments):
-    program = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from joomiz.cli.main import *; main()"
+    program = "import atexit, sys; atexit.register(lambda: print(*sys.modules)); from joomiz.__main__ import *; main()"
     done = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
     return set(done.stdout.splitlines()[-1].split())
 
