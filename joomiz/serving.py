@@ -74,12 +74,16 @@ class _Conversation(TCPServer):
         super().__init__(app, config, context, ConnectionState({}), stream)
         self.idle = _IdleLimit()
         self.idle_task = cast(Any, self.idle)
+        self._head = b""
 
     async def protocol_send(self, event: Event) -> None:
         if not isinstance(event, RawData):
             await super().protocol_send(event)
-        elif event.data:
-            await self._write(event.data)
+        elif event.data.startswith(b"HTTP/1.1 ") and b"\r\ncontent-length: " in event.data and not self._head:
+            self._head = event.data  # Its body is at hand, and one write wakes the client once.
+        elif data := self._head + event.data:
+            self._head = b""
+            await self._write(data)
 
     async def _write(self, data: bytes) -> None:
         try:

@@ -99,7 +99,9 @@ async def deploy(call: Call, query: DeployQuery, body: bytes) -> Response:
 
 
 def apply_stream(services: Services, run: Run, progress: bool) -> Response:
-    return stream(run.id, run_lines(services, run.id, until_accepted=True, progress=progress))
+    """For a run that this node has just started."""
+    news = services.signals.next(run.id) if services.actors.work_of(run.place) else None
+    return stream(run.id, run_lines(services, run.id, until_accepted=True, progress=progress, news=news))
 
 
 async def _lines_after_waiting(services: Services, ticket: Ticket, progress: bool) -> AsyncGenerator[bytes]:

@@ -4,8 +4,10 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
 import msgspec
+import trio
 from quart import Response
 
+from joomiz.engine import signals
 from joomiz.engine.control import runs
 from joomiz.engine.control.planning import Planned
 from joomiz.engine.control.runs import Headway
@@ -18,6 +20,8 @@ from joomiz.storage.tables.runs import Run
 
 NDJSON = "application/x-ndjson"
 STREAM = {NDJSON: str}
+
+_FIRST_LOOK_SECONDS = 0.05
 
 
 class PlanSummary(View, frozen=True, tag="summary"):
@@ -60,7 +64,12 @@ def plan_lines(services: Services, planned: Planned) -> bytes:
     return b"".join([*planned.lines, line(_plan_summary(services, planned.run, planned.plan))])
 
 
-async def run_lines(services: Services, run_id: str, *, until_accepted: bool, progress: bool) -> AsyncGenerator[bytes]:
+async def run_lines(
+    services: Services, run_id: str, *, until_accepted: bool, progress: bool, news: trio.Event | None = None
+) -> AsyncGenerator[bytes]:
+    """It waits a moment for `news` first, since reading a run that has just begun would only slow that run."""
+    if news is not None:
+        await signals.wait(news, _FIRST_LOOK_SECONDS)
     async with aclosing(runs.follow(services, run_id, until_accepted=until_accepted)) as items:
         async for item in items:
             if isinstance(item, bytes):
