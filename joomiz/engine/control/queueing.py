@@ -7,7 +7,7 @@ from functools import partial
 import trio
 
 from joomiz.engine import journal, signals
-from joomiz.engine.actors import Actor
+from joomiz.engine.actors import Actor, patiently
 from joomiz.engine.callers import Caller
 from joomiz.engine.control import applying, deciding, planning
 from joomiz.engine.control.applications import Target, environment_at, reach
@@ -124,9 +124,5 @@ async def _refuse_if_revoked(services: Services, caller: Caller) -> None:
 
 
 async def _leave(services: Services, ticket: Ticket) -> None:
-    while True:
-        try:
-            await journal.commit(services, [queue.leave(ticket.id)])
-            return services.signals.wake(ticket.id)
-        except Unavailable:
-            await trio.sleep(1)
+    await patiently(lambda: journal.commit(services, [queue.leave(ticket.id)]), "a queued deploy")
+    services.signals.wake(ticket.id)

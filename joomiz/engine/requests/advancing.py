@@ -29,7 +29,9 @@ _LONGEST_PAUSE = 5000
 
 async def sweep(services: Services) -> None:
     """Hands each request that is due to an actor of its own, then waits for a reason to look again."""
-    reasons = services.signals.next("request"), services.signals.next("run")
+    reasons = [services.signals.next("request")]
+    if await services.database.first(requests.any_running()):  # Or each plain apply would cost two looks.
+        reasons.append(services.signals.next("run"))
     for id in await services.database.all(requests.due(services.node, services.clock(), _AT_ONCE)):
         if (key := f"request/{id}") not in services.actors.alive:
             services.actors.tell(key, partial(_advance, services, id))

@@ -222,8 +222,12 @@ def due(node: str, now: int, limit: int) -> Query[str]:
                               ORDER BY due_at LIMIT :limit) AS timed
               UNION ALL
               SELECT id FROM requests WHERE run_id IS NOT NULL AND {_OURS}
-                  AND EXISTS (SELECT 1 FROM runs WHERE runs.id = requests.run_id AND finished_at IS NOT NULL)"""
+                  AND (SELECT finished_at FROM runs WHERE runs.id = requests.run_id) IS NOT NULL"""
     return column(sql, node=node, now=now, limit=limit)
+
+
+def any_running() -> Query[str]:
+    return column("SELECT run_id FROM requests WHERE run_id IS NOT NULL ORDER BY run_id LIMIT 1")
 
 
 def holding_locks() -> Query[str]:
