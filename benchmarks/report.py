@@ -3,6 +3,7 @@
 import math
 from statistics import median
 
+from benchmarks import targets
 from benchmarks.tools import FIRST, WORKS
 
 _NAMES = {"sqlite": "SQLite", "postgres": "PostgreSQL"}
@@ -10,7 +11,8 @@ _COLOURS = {"cli": "#2563eb", "tofu": "#a1a1aa"}
 
 
 def tables(results):
-    parts = [results["machine"]]
+    header = "Work", "Must reach", "Goal", *(_NAMES[backend] for backend in results["backends"])
+    parts = [results["machine"], _table(header, targets.rows(results))]
     for backend, found in results["backends"].items():
         parts.append(f"### {_NAMES[backend]} {found['version']}")
         parts.append(f"The server was already running; it starts in {_time(found['start_seconds'])}.")

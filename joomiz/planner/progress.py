@@ -57,6 +57,7 @@ class Progress:
         if plan.failed:
             raise ValueError("a failed plan cannot be applied")
         self.group_keys = list(plan.group_keys)
+        self.size = len(plan.steps)
         self._plan = plan
         self._steps = plan.steps
         self._secrets = secrets

@@ -244,7 +244,7 @@ async def _take_lock(
     ]
     assignment = Assignment(run, plan, target.application, environment, fence, inputs.offer)
     runner = Runner(services, assignment, progress, recorder)
-    first = runner.next_commit()
+    first = await runner.next_commit()
     action = target.action(REQUESTED, run_id=run.id, detail={"digest": plan.facts.digest, "purpose": plan.purpose})
     events = [*rider.events, run_event(now, run, "running"), *first.events]
     await journal.record(services, caller, [*rider.actions, action], statements + first.statements, events)

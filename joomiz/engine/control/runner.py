@@ -38,6 +38,7 @@ _log = logging.getLogger(__name__)
 
 _USUAL_OPERATION_SECONDS, _LONGEST_OPERATION_SECONDS = 3600, 7 * 86400
 _MANY_CHANGES = 500
+_MANY_STEPS = 20_000
 
 
 @dataclass(frozen=True)
@@ -90,8 +91,15 @@ class Runner:
         self._expired = self._large = False
         self._stirred = trio.Event()
 
-    def next_commit(self) -> Commit:
+    async def next_commit(self) -> Commit:
         """Takes a turn. The result must be committed before another is taken, or the runner given up."""
+        # The first turn and the last go over every step. With no batch in flight, no other task touches the runner.
+        first_or_last = not self._in_flight and not 0 < self._changes_done < self._run.changes_total
+        if first_or_last and self._progress.size >= _MANY_STEPS:
+            return await trio.to_thread.run_sync(self._take_turn)
+        return self._take_turn()
+
+    def _take_turn(self) -> Commit:
         now = self._services.clock()
         turn = self._progress.advance(CALLS_IN_FLIGHT - len(self._in_flight) + len(self._operations))
         self._in_flight.update(batch.number for batch in turn.batches)
@@ -132,7 +140,7 @@ class Runner:
                 await self._stirred.wait()
                 await self._give_way()
                 self._stirred = trio.Event()
-                commit = self.next_commit()
+                commit = await self.next_commit()
                 await self._give_way()
                 if not await self._persist(commit) or commit.ends_run or self._expired:
                     break

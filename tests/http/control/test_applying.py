@@ -28,6 +28,17 @@ def test_an_apply_does_what_its_plan_said_and_then_nothing_is_left(owner, cloud,
     assert owner.plan(file).actions == {}
 
 
+@pytest.mark.parametrize("count", [99, 100, 250])
+def test_a_large_apply_saves_every_resource(owner, cloud, app, monkeypatch, count):
+    monkeypatch.setattr("joomiz.engine.control.runner._MANY_STEPS", 100)
+    for size in 1, 2:
+        file = app.file(*(resource(f"r{number}", size=size) for number in range(count)))
+        applied = owner.deploy(file)
+        assert applied.summary["status"] == "succeeded" and len(applied.actions) == count
+        assert owner.plan(file).actions == {} and len(cloud.ids()) == count
+    assert owner.apply(file).summary["status"] == "succeeded" and len(cloud.changes) == 2 * count
+
+
 def test_refusals_come_in_order_and_are_recorded(owner, cloud, app):
     first, second = app.file(resource("a")), app.file(resource("b"))
     assert owner.apply(first).problem == (409, "No appliable plan")
