@@ -80,7 +80,7 @@ async def fill(rig, options):
 
 
 async def copy_applications(database, options):
-    """Only the last application by name fails or drifts, so the filters that look for it read all the others."""
+    """Only the last application by name fails or drifts, so a filter without an index would read all the others."""
     application, environment = [await database.one(each.select("LIMIT 1")) for each in (APPLICATIONS, ENVIRONMENTS)]
     kinds = [await database.one(RUNS.select("WHERE kind = :kind LIMIT 1", kind=kind)) for kind in ("plan", "apply")]
     event = await database.one(AUDIT.select("WHERE action = 'apply.requested' LIMIT 1"))
@@ -100,7 +100,12 @@ async def copy_applications(database, options):
             runs.append(replace(run, id=id, application_name=one.name, started_at=at, status=status, **where))
             events.append(replace(event, id=new_id(), occurred_at=at, run_id=id, target_id=one.id, **where))
             environments[one.id, name] = replace(
-                environment, application_id=one.id, name=name, last_run_id=id, drifted=("r1",) if bad else ()
+                environment,
+                application_id=one.id,
+                name=name,
+                last_run_id=id,
+                failing=bad,
+                drifted=("r1",) if bad else (),
             )
         await database.commit([RUNS.insert(*runs), AUDIT.insert(*events)])
     await database.commit([APPLICATIONS.insert(*applications), ENVIRONMENTS.insert(*environments.values())])

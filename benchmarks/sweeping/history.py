@@ -18,6 +18,7 @@ SPAN = 365 * 24 * 3600 * 1000
 TABLES = "applications", "runs", "audit", "plans", "people", "tokens", "requests", "fleet_instances", "fleet_jobs"
 _INDEX = re.compile(r"CREATE (?:UNIQUE )?INDEX (\w+)\s+ON [^;]+")
 _DERIVED = re.compile(r"INSERT INTO (request_suffixes|fleet_targets)([^;]+)")
+_FAILING = re.compile(r"UPDATE environments SET failing[^;]+")
 
 
 class Size(NamedTuple):
@@ -51,6 +52,7 @@ def fill(rig, size):
         execute(rig, copies)
     for table, rows in _DERIVED.findall(schema):
         execute(rig, f"DELETE FROM {table}; INSERT INTO {table} {rows}")
+    execute(rig, _FAILING.search(schema)[0])
     # Retention is as far along as in an installation that has been running all the while.
     done = "name IN ('plans-pruned', 'runs-pruned', 'jobs-pruned')"
     execute(rig, f"UPDATE counters SET value = {time_of(1)} WHERE {done}")
@@ -73,6 +75,7 @@ def environments(size, first=0):
         name=_pick("n", "test", "staging", "production"),
         last_run_id=_id("runs", f"n / 3 * 2 % {size.runs} + 1"),
         drift_due_at=time_of(1.01),
+        failing="FALSE",
     )
 
 

@@ -12,8 +12,10 @@ from joomiz.engine.fleet.commands import DELETE
 from joomiz.storage import migrations, strands
 from joomiz.storage.database import Database, Statement, numbered
 from joomiz.storage.rows import column
-from joomiz.storage.tables import fleet_audit, fleet_jobs, fleet_lists, requests
+from joomiz.storage.tables import fleet_audit, fleet_jobs, fleet_lists, requests, runs
+from joomiz.storage.tables.applications import APPLICATIONS, Application
 from joomiz.storage.tables.audit import AUDIT, AuditRow
+from joomiz.storage.tables.environments import ENVIRONMENTS, Environment
 from joomiz.storage.tables.fleet_audit import AuditFilter, Index
 from joomiz.storage.tables.fleet_jobs import Directive, Item, Job, JobFilter, Starter
 from joomiz.storage.tables.fleet_lists import Limits, keep_scopes
@@ -224,6 +226,22 @@ async def test_the_migration_gives_old_rows_what_new_ones_are_written_with(datab
         written = await database.all(rows)
         await database.commit([Statement(f"DELETE FROM {table}", [()]), Statement(fill, [()])])
         assert await database.all(rows) == written != []
+
+
+async def test_the_migration_marks_the_environments_whose_last_run_ended_badly(database):
+    statuses = runs.Status.__args__
+    run = runs.Run("", "apply", "app", "", "", "test", "", None, "running", 0, 0)
+    await database.commit(
+        [
+            APPLICATIONS.insert(Application("app", "", "", "", 0, None, b"")),
+            runs.RUNS.insert(*(replace(run, id=status, status=status) for status in statuses)),
+            ENVIRONMENTS.insert(*(Environment("app", str(id), last_run_id=id) for id in (*statuses, None))),
+        ]
+    )
+    (fill,) = (sql for sql in migrations.pending([])[7].split(";") if "UPDATE environments" in sql)
+    await database.commit([Statement(fill, [()])])
+    marked = await database.all(column("SELECT name FROM environments WHERE failing ORDER BY name"))
+    assert marked == ["abandoned", "failed", "partially_applied"]
 
 
 class Counted(Database):

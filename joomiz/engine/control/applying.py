@@ -236,7 +236,7 @@ async def _take_lock(
     lock = {"run_id": run.id, "request_id": approval.request_id, "locked_at": now, "node": services.node}
     statements = [
         *([] if environment.fence else [environments.ensure(target.place)]),
-        environments.update_unchanged(environment, fence=fence, last_run_id=run.id, **lock),
+        environments.update_unchanged(environment, fence=fence, last_run_id=run.id, failing=False, **lock),
         applications.still(target.application),
         *rider.statements,
         *sharing.claims(services, target.place, run.id, plan.facts, inputs.imports),

@@ -281,7 +281,7 @@ class Runner:
 
     def _final_columns(self, now: int, status: Status) -> dict[str, object]:
         if status != "succeeded":
-            return dict(environments.FREE)
+            return {**environments.FREE, "failing": True}
         plan, environment = self._assignment.plan, self._assignment.environment
         return {
             **environments.FREE,

@@ -60,6 +60,11 @@ CREATE INDEX fleet_audit_strands_of_instance ON fleet_audit (
     (instance_id || ' ' || coalesce(person_id, '') || ' ' || result || ' ' || scope_id || ' ' || coalesce(command_id, '')), (at + 0),
     instance_id, person_id, result, scope_id, command_id, at);
 
--- With environments_running, these find what needs attention. A plain apply writes neither.
+ALTER TABLE environments ADD COLUMN failing BOOLEAN NOT NULL DEFAULT FALSE;
+UPDATE environments SET failing = TRUE
+WHERE (SELECT status FROM runs WHERE runs.id = last_run_id) IN ('failed', 'partially_applied', 'abandoned');
+
+-- With environments_running, these find what needs attention. A plain apply writes none of them.
+CREATE INDEX environments_failing ON environments (application_id) WHERE failing;
 CREATE INDEX environments_drifted ON environments (application_id) WHERE drifted <> '[]';
 CREATE INDEX environments_held ON environments (application_id) WHERE request_id IS NOT NULL;

@@ -37,6 +37,8 @@ class Environment(Struct, frozen=True):
     drifted: tuple[str, ...] = ()
     drift_checked_at: int | None = None
     drift_due_at: int | None = None
+    failing: bool = False
+    """The last run has ended as failed, partially applied or abandoned."""
 
     @property
     def place(self) -> Place:
@@ -101,9 +103,9 @@ def take_over(seen: Environment, node: str, fence: int, resumes: int, now: int) 
 
 
 def evict(place: Place, run_id: str, now: int) -> Statement:
-    """Takes the lock from a run and raises the fence, guarded as `holder`."""
+    """Takes the lock from an abandoned run and raises the fence, guarded as `holder`."""
     sql = """UPDATE environments SET run_id = NULL, request_id = NULL, locked_at = NULL, node = NULL, resumes = 0,
-                 fence = CASE WHEN fence < :now THEN :now ELSE fence + 1 END
+                 failing = TRUE, fence = CASE WHEN fence < :now THEN :now ELSE fence + 1 END
              WHERE application_id = :application_id AND name = :environment AND run_id = :run_id"""
     return statement(sql, run_id=run_id, now=now, **place._asdict()).guarded("holder")
 

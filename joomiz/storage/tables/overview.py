@@ -9,9 +9,9 @@ from joomiz.storage.tables.applications import APPLICATIONS, Application
 
 Concern = Literal["failing", "drifted", "locked"]
 
-_FAILED = "(SELECT status FROM runs WHERE runs.id = last_run_id) IN ('failed', 'partially_applied', 'abandoned')"
 # Each of these has an index of its own, so the applications that need no attention are never read.
-_INDEXED: dict[Concern, list[str]] = {
+_CONDITIONS: dict[Concern, list[str]] = {
+    "failing": ["failing"],
     "drifted": ["drifted <> '[]'"],
     "locked": ["run_id IS NOT NULL", "request_id IS NOT NULL"],
 }
@@ -27,13 +27,8 @@ def concerning(
 ) -> Query[Application]:
     """In order of name, the applications that have the concern in one of these environments."""
     there = Where().among("environments.name", environments, label="environment")
-    if conditions := _INDEXED.get(concern):
-        each = (f"SELECT application_id FROM environments WHERE {condition} AND {there}" for condition in conditions)
-        concerned = f"id IN ({' UNION ALL '.join(each)})"
-    else:
-        its = f"application_id = applications.id AND {there}"
-        concerned = f"EXISTS (SELECT 1 FROM environments WHERE {its} AND {_FAILED})"
-    where = Where().add("deleted_at IS NULL").add(concerned, **there.values)
+    each = (f"SELECT application_id FROM environments WHERE {one} AND {there}" for one in _CONDITIONS[concern])
+    where = Where().add("deleted_at IS NULL").add(f"id IN ({' UNION ALL '.join(each)})", **there.values)
     where.among("team", teams).contains("name", search)
     tail = f"WHERE {where} ORDER BY name, id LIMIT :limit OFFSET :offset"
     return APPLICATIONS.select(tail, offset=offset, limit=limit, **where.values)

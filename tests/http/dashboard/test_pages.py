@@ -34,6 +34,21 @@ def test_home_shows_how_each_environment_stands_and_filters_by_it(server, owner,
     assert "c: bucket, drifted" in read(owner, f"/ui/applications/{drifted.id}").values("aria-label")
 
 
+def test_an_application_is_failing_from_the_bad_end_of_an_apply_until_the_next_begins(owner, operator, app):
+    def is_failing():
+        return read(owner, "/ui", show="failing").ids("application-") == [app.id]
+
+    bad = resource("bad", fail=True)
+    assert owner.deploy(app.file(bad)).summary["status"] == "failed" and is_failing()
+    assert owner.deploy(app.file()).summary["status"] == "succeeded" and not is_failing()
+    assert owner.deploy(app.file(resource("a"), bad)).summary["status"] == "partially_applied" and is_failing()
+    slow = app.file(resource("b", "slow"))
+    assert owner.apply(slow).status == 409 and owner.plan(slow).actions and is_failing()
+    running = owner.apply(slow).summary["runId"]
+    assert not is_failing()
+    assert operator.call("PATCH", f"/runs/{running}", {"status": "abandoned"}).status == 200 and is_failing()
+
+
 @on_sqlite
 def test_empty_pages_say_what_to_do(server, operator):
     assert "joomiz init" in read(operator, "/ui").text
