@@ -50,7 +50,7 @@ def fill(rig, size):
     execute(rig, ";".join(f"DROP INDEX {index[1]}" for index in indexes))
     for copies in *_control(size), *_requests(size), *_fleet(size):
         execute(rig, copies)
-    for table, rows in _DERIVED.findall(schema):
+    for table, rows in _DERIVED.findall(migrations.pending([])[7]):
         execute(rig, f"DELETE FROM {table}; INSERT INTO {table} {rows}")
     execute(rig, _FAILING.search(schema)[0])
     # Retention is as far along as in an installation that has been running all the while.

@@ -3,12 +3,13 @@
 import random
 import sqlite3
 from contextlib import closing
-from itertools import product
+from itertools import count, product
 
 import pytest
 from msgspec.structs import replace
 
 from joomiz.engine.fleet.commands import DELETE
+from joomiz.installation import Installation
 from joomiz.storage import migrations, strands
 from joomiz.storage.database import Database, Statement, numbered
 from joomiz.storage.rows import column
@@ -65,13 +66,13 @@ def storing_events(events):
     return [fleet_audit.INDEX.insert(*events), AUDIT.insert(*(replace(row, id=event.id) for event in events))]
 
 
-def spread(chance, model, values, count=500):
+def spread(chance, model, values):
     """Each value is a quarter as common as the one before it, so that some filters match many and some few."""
 
     def pick(choices):
         return chance.choices(choices, [4**-rank for rank in range(len(choices))])[0]
 
-    return [replace(model, id=f"{n:03}", **{name: pick(values[name]) for name in values}) for n in range(count)]
+    return [replace(model, id=f"{n:03}", **{name: pick(values[name]) for name in values}) for n in range(500)]
 
 
 def some_of(chance, values):
@@ -211,6 +212,40 @@ async def test_a_page_of_fleet_events_is_what_filtering_and_sorting_every_row_gi
         found = await fleet_audit.matching(database, filter, since, until, limits)
         full += check_fleet_page(found, matches, sorts[filter.sort], filter)
     assert 50 < full < 320
+
+
+@pytest.mark.parametrize("limits", LIMITS[:2], ids=["any token", "a limited token"])
+async def test_rows_that_arrive_during_a_read_push_none_off_a_page_that_has_room(database, monkeypatch, limits):
+    await database.commit(storing_jobs([replace(JOB, id="old")], lambda job: "a"))
+    read, times = database.all, count(1)
+
+    async def read_and_add(query):
+        rows, now = await read(query), next(times)
+        await database.commit(storing_jobs([replace(JOB, id=f"new {now}", created_at=now)], lambda job: "a"))
+        return rows
+
+    monkeypatch.setattr(database, "all", read_and_add)
+    found = await fleet_jobs.matching(database, JobFilter(direction="desc"), limits)
+    assert found.items[-1].id == "old" and found.total >= len(found.items)
+
+
+async def test_a_page_far_past_the_end_is_empty_and_has_the_total(database):
+    await database.commit(storing_jobs([replace(JOB, id="job")], lambda job: "a"))
+    found = await fleet_jobs.matching(database, JobFilter(page=2**70), LIMITS[1])
+    assert (found.items, found.total) == ([], 1)
+
+
+async def test_the_migration_cuts_no_character_in_a_postgresql_that_counts_bytes(postgres, tmp_path, monkeypatch):
+    postgres.sql("CREATE DATABASE of_bytes ENCODING 'SQL_ASCII' TEMPLATE template0")
+    installation, name = Installation(tmp_path, postgres.url("of_bytes")), "übersicht für münchen 😀 und zürich"
+    pending = migrations.pending
+    with monkeypatch.context() as earlier:
+        earlier.setattr(migrations, "pending", lambda applied, **how: pending([*applied, 7], **how))
+        async with installation.open() as store:
+            await store.database.commit([requests.REQUESTS.insert(replace(REQUEST, folded_name=name))])
+    async with installation.open() as store:
+        suffixes = await store.database.all(column("SELECT suffix FROM request_suffixes ORDER BY suffix"))
+    assert suffixes == sorted(name[start : start + 24] for start in range(len(name)))
 
 
 async def test_the_migration_gives_old_rows_what_new_ones_are_written_with(database):

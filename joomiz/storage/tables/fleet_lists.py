@@ -45,7 +45,8 @@ class Paging(Struct, frozen=True, kw_only=True, rename="camel"):
 
     @property
     def offset(self) -> int:
-        return min((self.page - 1) * self.page_size, 1 << 62)
+        """Past any table's end at most, which leaves a sieve's budget within 64 bits."""
+        return min((self.page - 1) * self.page_size, 1 << 48)
 
     def order(self, sort: str) -> str:
         """Whichever way it runs, ties go by rising id."""
@@ -69,10 +70,9 @@ _SCOPES = Table("fleet_scopes", ScopeRow)
 
 
 async def read_page(sieve: Sieve, record: type[R], columns: str, paging: Paging) -> Found[R]:
-    total = await sieve.count(paging.offset + MOST_COUNTED)
-    # Asking for no more than there are lets the search end at the last of them.
-    limit = min(paging.page_size, total - paging.offset)
-    return Found(await sieve.page(record, columns, paging.offset, limit) if limit > 0 else [], total)
+    """The total is counted last, so a row that a newer one pushes to the next page is still promised."""
+    items = await sieve.page(record, columns, paging.offset, paging.page_size)
+    return Found(items, await sieve.count(paging.offset + MOST_COUNTED))
 
 
 def keep_scopes(scopes: Iterable[tuple[str, Scope]]) -> Statement:
