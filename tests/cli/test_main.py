@@ -85,7 +85,7 @@ def test_the_shell_completes_commands_and_options(offline, words, offered):
 
 def test_help_loads_no_command():
     own = {name for name in modules_loaded_by("--help") if name.startswith("joomiz.")}
-    assert own == {"joomiz.cli", "joomiz.cli.main", "joomiz.cli.errors", "joomiz.cli.output"}
+    assert own == {"joomiz.__main__", "joomiz.cli", "joomiz.cli.main", "joomiz.cli.errors", "joomiz.cli.output"}
 
 
 @pytest.mark.parametrize("command", ["plan", "apply", "deploy"])
