@@ -34,8 +34,14 @@ class Incoming:
         """Whether the connection may carry another call."""
         self._since_body = 0
         self._parser = httptools.HttpResponseParser(self)
-        # Small devices write these.
-        self._parser.set_dangerous_leniencies(lenient_optional_cr_before_lf=True, lenient_spaces_after_chunk_size=True)
+        # Small devices write these. The danger is to a proxy, which passes on what it has read.
+        self._parser.set_dangerous_leniencies(
+            lenient_headers=True,
+            lenient_chunked_length=True,
+            lenient_keep_alive=True,
+            lenient_optional_cr_before_lf=True,
+            lenient_spaces_after_chunk_size=True,
+        )
 
     def feed(self, data: bytes | bytearray) -> None:
         """Takes what was received, which is nothing at the end. Raises `ConnectionError`, which quotes none of it."""
@@ -64,7 +70,7 @@ class Incoming:
 
     def on_header(self, name: bytes, value: bytes) -> None:
         if not self.status:
-            self.headers.append((name.decode("latin-1").title(), value.decode("latin-1").rstrip(" \t")))
+            self.headers.append((name.decode("latin-1").rstrip().title(), value.decode("latin-1").rstrip(" \t")))
 
     def on_headers_complete(self) -> None:
         if (status := self._parser.get_status_code()) >= 200:

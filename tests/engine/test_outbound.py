@@ -48,6 +48,10 @@ OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok"
         CHUNKED + b"1 \r\no\r\n1;x=y\r\nk\r\n0\r\nEarly: trailer\r\n\r\n",
         b"HTTP/1.0 200 OK\r\n\r\nok",
         b"HTTP/1.1 200 OK\nContent-Length: 2\n\nok",
+        OK.replace(b"OK", b"OK\r\nServer: folded\r\n over two lines"),
+        OK.replace(b"OK", b"OK\r\nServer: with a \x01 in it"),
+        CHUNKED.replace(b"OK", b"OK\r\nContent-Length: 1") + b"2\r\nok\r\n0\r\n\r\n",
+        b"HTTP/1.0 100 Continue\r\n\r\n" + OK,
         b"HTTP/1.1 103 Hints\r\nEarly: yes\r\n\r\n" + OK,
     ],
 )
@@ -187,3 +191,9 @@ async def test_a_name_that_resolves_to_a_link_local_address_is_never_connected_t
 def test_urls_are_judged_without_calling_them(url, fault):
     found = url_fault(url, allow_http=False)
     assert found is None if fault is None else fault in found
+
+
+@pytest.mark.parametrize("rest", [b"Content-Length : 9\r\n\r\nok", b"Transfer-Encoding : chunked\r\n\r\n9\r\nok"])
+async def test_an_answer_that_is_cut_short_is_noticed_under_a_sloppy_header_too(nursery, rest):
+    with pytest.raises(CallFailed, match="closed the connection"):
+        await call_to(nursery, lambda stream: stream.send_all(b"HTTP/1.1 200 OK\r\n" + rest))
