@@ -1,6 +1,7 @@
 import gzip
 import io
 import os
+import signal
 import sqlite3
 import threading
 from collections import Counter
@@ -12,6 +13,7 @@ from joomiz.engine.secrets import format_key
 from joomiz.installation import Installation
 from joomiz.storage import migrations
 from joomiz.storage.copying import archive, sqlite
+from joomiz.storage.copying.postgres import load
 from tests.support.cloud import resource
 from tests.support.fleet import states
 from tests.support.governed import API, World
@@ -235,3 +237,24 @@ def test_a_backup_file_is_private_whole_and_never_overwrites(installation, serve
 def test_a_log_left_by_another_database_is_not_played_into_a_restore(tmp_path):
     (tmp_path / "joomiz.db-wal").touch()
     assert "joomiz.db-wal is in the way" in restore(Installation(tmp_path), b"").stderr
+
+
+def test_a_restore_reads_no_further_ahead_than_a_stalled_postgres_takes(postgres, tmp_path, monkeypatch):
+    url, staged, read_meanwhile = postgres.create_database(), tmp_path / "staged.db", []
+    with closing(sqlite3.connect(staged)) as connection:
+        connection.execute("CREATE TABLE data_keys (number BIGINT PRIMARY KEY, wrapped BLOB)")
+        connection.execute("CREATE TABLE events (position INTEGER PRIMARY KEY AUTOINCREMENT)")
+
+    def rows_of(connection, table, columns):
+        if table == "data_keys":
+            pid = int(postgres.sql("SELECT pid FROM pg_stat_activity WHERE application_name = 'joomiz copy'"))
+            os.kill(pid, signal.SIGSTOP)
+            (stall := threading.Timer(1, os.kill, [pid, signal.SIGCONT])).start()
+            for number in range(40):
+                read_meanwhile.append(stall.is_alive())
+                yield number, bytes(1 << 20)
+
+    monkeypatch.setattr(sqlite, "rows_of", rows_of)
+    load(url, staged)
+    assert sum(read_meanwhile) < 20
+    assert postgres.sql("SELECT count(*) FROM data_keys", url) == "40"

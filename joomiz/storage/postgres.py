@@ -138,8 +138,8 @@ class Postgres(Database):
         """False after a mistake in one of them. Each then goes again alone, so that it harms no other."""
         try:
             await self._transact([statement for statements in commits for statement in statements])
-        except psycopg.Error:
-            if len(commits) == 1:
+        except Exception as error:
+            if len(commits) == 1 or isinstance(error, Unavailable):
                 raise
             return False
         return True
@@ -166,6 +166,8 @@ class Postgres(Database):
             self._slots.acquire_nowait()
         except trio.WouldBlock:
             await self._slots.acquire()
+        # The server works on for a caller who has left, so the slot stays taken. It also saves the connection.
+        timeout.shield = True
         try:
             while True:
                 reused = bool(self._idle)
@@ -236,7 +238,7 @@ def bring_up_to_date(connection: psycopg.Connection) -> None:
 
 
 def _only_adds(statement: Statement) -> bool:
-    """Such as a refusal and its audit event. It waits for no other's row, so it cannot hold up those beside it."""
+    """Such as a refusal's audit event. It seldom waits for another's row, which would hold up those beside it."""
     plain = not (statement.guard or statement.heavy or statement.large)
     return plain and statement.sql.startswith("INSERT") and "ON CONFLICT" not in statement.sql
 

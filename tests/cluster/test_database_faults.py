@@ -42,8 +42,8 @@ def test_an_outage_longer_than_a_lease_gets_503s_and_then_all_goes_on(start_serv
 
 async def fill_pool(database):
     async with trio.open_nursery() as nursery:
-        for _ in range(5):
-            nursery.start_soon(database.all, column("SELECT pg_sleep(0.05)"))
+        for number in range(5):  # Equal reads would share one connection.
+            nursery.start_soon(database.all, column(f"SELECT {number} FROM pg_sleep(0.05)"))
 
 
 async def test_connections_that_go_silent_cost_one_timeout_and_not_one_each(relay, monkeypatch):

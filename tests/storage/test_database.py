@@ -68,16 +68,40 @@ async def test_a_cancelled_read_leaves_no_answer_behind_for_the_next(database):
 
 
 @pytest.mark.parametrize("backend", ["postgres"])
+async def test_callers_who_leave_during_slow_reads_take_no_more_connections_than_the_pool_has(database):
+    async def leave(number):
+        await trio.sleep(number * 0.02)
+        with trio.move_on_after(0.1):
+            await database.all(column(f"SELECT {number} FROM pg_sleep(1)"))
+
+    sessions = column("SELECT pid FROM pg_stat_activity WHERE datname = current_database() AND usename IS NOT NULL")
+    async with trio.open_nursery() as nursery:
+        for number in range(25):
+            nursery.start_soon(leave, number)
+    assert len(await database.all(sessions)) <= 11
+
+
+@pytest.mark.parametrize("backend", ["postgres"])
 async def test_text_is_never_cut_at_a_nul(database):
     with pytest.raises(Exception, match="0x00"):
         await database.commit([PEOPLE.insert(Person("a", "operator\x00 and more"))])
     assert await database.all(SUBJECTS) == []
 
 
-@pytest.mark.parametrize("url", ["postgresql://u:hunter2%zz@127.0.0.1/x", "postgresql://u:hunter2@[::1/x"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "u:hunter2%zz@127.0.0.1/x",
+        "u:hunter2@[::1/x",
+        "u:hunter2%ff@127.0.0.1/x",
+        "u:hunter2@no..label/x",
+        "u:a@127.0.0.1:hunter2@127.0.0.1/x",
+        "127.0.0.1:hunter2/a@127.0.0.1/x",
+    ],
+)
 async def test_a_malformed_url_is_refused_without_its_password(url, tmp_path):
     with pytest.raises(Unusable, match="URL is malformed") as refusal:
-        async with Installation(tmp_path, url).open():
+        async with Installation(tmp_path, f"postgresql://{url}").open():
             pass
     assert "hunter2" not in str(refusal.value)
 
@@ -110,7 +134,8 @@ async def test_a_mistake_in_one_commit_harms_no_other(database):
     assert await database.all(SUBJECTS) == ["a"]
 
 
-async def test_of_many_additions_at_once_only_the_mistaken_one_fails(database):
+@pytest.mark.parametrize("mistake", ["taken", "\ud800"], ids=["refused by the database", "refused by the driver"])
+async def test_of_many_additions_at_once_only_the_mistaken_one_fails(database, mistake):
     failed = []
 
     async def add(id, subject):
@@ -122,8 +147,8 @@ async def test_of_many_additions_at_once_only_the_mistaken_one_fails(database):
     await add("taken", "taken")
     async with trio.open_nursery() as nursery:
         for number in range(40):
-            nursery.start_soon(add, "taken" if number % 10 == 5 else f"p{number}", f"s{number:02}")
-    assert failed == ["taken"] * 4
+            nursery.start_soon(add, mistake if number % 10 == 5 else f"p{number}", f"s{number:02}")
+    assert failed == [mistake] * 4
     assert await database.all(SUBJECTS) == [*(f"s{number:02}" for number in range(40) if number % 10 != 5), "taken"]
 
 
