@@ -31,6 +31,9 @@ _WORK_SECONDS = 5
 _HEAVY_SECONDS = 120
 _POOL_SIZE = 10
 
+# So that a migration's triggers can tell this release's writes from an older one's.
+_SCHEMA: dict[str, Any] = {"joomiz.schema": max(migrations.pending([]))}
+
 # The classes of SQLSTATE that speak of the server or the link, and not of the statement.
 _OUTAGES = ("08", "25", "28", "3D", "40", "53", "55", "57", "58", "XX")
 
@@ -212,6 +215,7 @@ class Postgres(Database):
             # Or each call that we gave up on would keep a server process waiting, until none were left.
             lock_timeout=int(_WORK_SECONDS * 1000),
             default_transaction_isolation="read committed",
+            **_SCHEMA,
         )
 
 
