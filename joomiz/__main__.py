@@ -1,8 +1,12 @@
 """The `joomiz` process. A small command spends most of its time starting and ending."""
 
+import atexit
 import gc
 import io
+import os
 import sys
+import threading
+from typing import NoReturn
 
 
 def main() -> None:
@@ -14,8 +18,18 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         joomiz(prog_name="joomiz")
-    finally:
-        gc.freeze()  # Spares the interpreter's last collections, a tenth of a short command's time.
+    except SystemExit as ending:
+        if isinstance(ending.code, int) and threading.active_count() == 1:
+            _leave(ending.code)
+        raise
+
+
+def _leave(code: int) -> NoReturn:
+    """Ends as Python would, but without freeing every object first, which is a tenth of a short command's time."""
+    atexit._run_exitfuncs()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.flush()
+    os._exit(code)
 
 
 if __name__ == "__main__":

@@ -110,9 +110,12 @@ class Postgres(Database):
         except psycopg.Error as error:
             raise Unusable(f"cannot connect to PostgreSQL: {reason(error)}") from None
         try:
-            with connection, connection.transaction():
-                connection.execute("SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0")
-                bring_up_to_date(connection)
+            with connection:
+                while True:
+                    # Nodes that still run take their locks in another order. The loser of that was undone whole.
+                    with suppress(psycopg.errors.DeadlockDetected), connection.transaction():
+                        connection.execute("SET LOCAL statement_timeout = 0; SET LOCAL lock_timeout = 0")
+                        return bring_up_to_date(connection)
         except psycopg.Error as error:
             raise Unusable(f"cannot bring the database's schema up to date: {reason(error)}") from error
 
