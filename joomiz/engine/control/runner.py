@@ -39,6 +39,7 @@ _log = logging.getLogger(__name__)
 _USUAL_OPERATION_SECONDS, _LONGEST_OPERATION_SECONDS = 3600, 7 * 86400
 _MANY_CHANGES = 500
 _MANY_STEPS = 20_000
+_BATCHES_IN_A_TURN = 6  # So that provisioners work on the first ones while the next intents are written.
 
 
 @dataclass(frozen=True)
@@ -101,7 +102,8 @@ class Runner:
 
     def _take_turn(self) -> Commit:
         now = self._services.clock()
-        turn = self._progress.advance(CALLS_IN_FLIGHT - len(self._in_flight) + len(self._operations))
+        free = CALLS_IN_FLIGHT - len(self._in_flight) + len(self._operations)
+        turn = self._progress.advance(min(free, _BATCHES_IN_A_TURN))
         self._in_flight.update(batch.number for batch in turn.batches)
         columns = self._record(now, turn)
         worth_a_look = self._recorder.has_lines or turn.status is not None
@@ -137,6 +139,8 @@ class Runner:
                 self._large = sum(len(batch.changes) for batch in batches) >= _MANY_CHANGES
                 for batch in batches:
                     nursery.start_soon(self._carry, batch)
+                if len(batches) == _BATCHES_IN_A_TURN:
+                    self._stirred.set()  # More may be ready.
                 await self._stirred.wait()
                 await self._give_way()
                 self._stirred = trio.Event()
