@@ -12,7 +12,8 @@ _COLOURS = {"cli": "#2563eb", "tofu": "#a1a1aa"}
 
 def tables(results):
     header = "Work", "Must reach", "Goal", *(_NAMES[backend] for backend in results["backends"])
-    parts = [results["machine"], _table(header, targets.rows(results))]
+    parts = [results["machine"], "Two figures are of a first apply and of a one-field change. One in bold falls short."]
+    parts += [_table(header, targets.rows(results))]
     for backend, found in results["backends"].items():
         parts.append(f"### {_NAMES[backend]} {found['version']}")
         parts.append(f"The server was already running; it starts in {_time(found['start_seconds'])}.")

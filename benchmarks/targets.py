@@ -2,7 +2,7 @@
 
 from statistics import median
 
-from benchmarks.tools import FIRST
+from benchmarks.tools import FIRST, ONE_FIELD
 
 _SPEEDS = [("cli", 10_000, 25, 40), ("cli", 1000, 7, 12), ("cli", 10, 1, 2), ("http", 10, 12, 25)]
 
@@ -12,8 +12,11 @@ def rows(results):
     for tool, size, must, goal in _SPEEDS:
         for cases in zip(*(found["cases"] for found in backends), strict=True):
             if cases[0]["size"] == size:
-                name = f"{tool.upper()} first apply, {cases[0]['shape']} {size:,}"
-                yield name, f"{must}x", f"{goal}x", *(_speed(case, tool, must, results["limit"]) for case in cases)
+                figures = [
+                    " and ".join(_speed(case, tool, work, must, results["limit"]) for work in (FIRST, ONE_FIELD))
+                    for case in cases
+                ]
+                yield f"{tool.upper()}, {cases[0]['shape']} {size:,}", f"{must}x", f"{goal}x", *figures
 
     def row(name, must, goal, form, measure):
         shown = [_judged(form.format(it), it >= must if goal > must else it <= must) for it in map(measure, backends)]
@@ -27,11 +30,12 @@ def rows(results):
         yield row("Time at ten times the size", 12, 10, "{:.3g}x", _growth)
 
 
-def _speed(case, tool, must, limit):
-    theirs = case["tofu"][FIRST]
-    ratio = (median(theirs) if theirs else limit) / median(case[tool][FIRST])
-    figure = f"{ratio:.3g}x"
-    return _judged(figure, ratio >= must) if theirs else f"over {figure}"
+def _speed(case, tool, work, must, limit):
+    if not case["tofu"][FIRST] and work != FIRST:
+        return "not reached"
+    theirs = case["tofu"][work]
+    ratio = (median(theirs) if theirs else limit) / median(case[tool][work])
+    return _judged(f"{ratio:.3g}x", ratio >= must) if theirs else f"over {ratio:.3g}x"
 
 
 def _rate(found, peer):

@@ -1,6 +1,7 @@
 """The calls into the planner, shaped so that they can run in a worker process: bytes go in and bytes come out."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from functools import cached_property, lru_cache
 from typing import Any
@@ -17,6 +18,7 @@ from joomiz.protocol import Observation
 HEAVY_BYTES = 48_000
 """A manifest of this size takes about 20 ms to plan."""
 
+_UUID = re.compile(rb"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 _UNPROCESSABLE = {
     "cycle": "circular-resource-reference",
     "reserved-field": "reserved-deployment-spec-field",
@@ -54,6 +56,12 @@ class Source:
     @cached_property
     def hash(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
+
+    @cached_property
+    def first_uuid(self) -> str:
+        """Nearly always the application's id, found with no parsing. It may be empty."""
+        found = _UUID.search(self.data, 0, HEAVY_BYTES)
+        return found[0].decode().lower() if found else ""
 
     @property
     def heavy(self) -> bool:

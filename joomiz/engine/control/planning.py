@@ -5,23 +5,20 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from joomiz import protocol
 from joomiz.engine import access, journal
 from joomiz.engine.callers import Caller
-from joomiz.engine.control import deciding, secrets, sharing, state
+from joomiz.engine.control import deciding, secrets, sharing
 from joomiz.engine.control.applications import Target, reach
-from joomiz.engine.control.deciding import Answer, Head, Profile, Question, Source
-from joomiz.engine.control.observing import observe
-from joomiz.engine.control.provisioners import offer_to
+from joomiz.engine.control.deciding import Answer, Head, Question, Source
 from joomiz.engine.control.recording import Recorder, new_run
+from joomiz.engine.control.surveying import Survey, survey, survey_beside_reading
 from joomiz.engine.ids import new_id
 from joomiz.engine.journal import Action
 from joomiz.engine.refusals import Busy
 from joomiz.engine.services import Services
 from joomiz.engine.workers import compute
 from joomiz.storage.database import Statement
-from joomiz.storage.tables import environments, plans, runs
-from joomiz.storage.tables.applications import Application
+from joomiz.storage.tables import environments, plans
 from joomiz.storage.tables.environments import Environment
 from joomiz.storage.tables.plans import Facts, PlanRow, Purpose
 from joomiz.storage.tables.runs import Run
@@ -58,39 +55,36 @@ class Planned(Struct, frozen=True):
 async def plan_manifest(services: Services, caller: Caller, data: bytes, environment: str, wish: Wish) -> Planned:
     """Raises `Faulty` or `Unprocessable` for a manifest that cannot be planned, and then records nothing."""
     source = Source(data)
-    head = await compute(source.heavy, deciding.read_head, source, environment)
+    head, ahead = await survey_beside_reading(services, caller, source, environment)
     target = await reach(services, caller, head.application_id, "plan", REQUESTED, environment)
     if not access.authority(caller, target.application.team, "change"):
         wish = msgspec.structs.replace(wish, purpose="preview")
-    return await save(services, caller, target, await draft(services, target, source, wish, head), wish.purpose)
+    found = ahead if ahead and ahead.application == target.application else await survey(services, target)
+    return await save(services, caller, target, await _decide(services, source, wish, head, found), wish.purpose)
 
 
 async def draft(
     services: Services, target: Target, source: Source, wish: Wish, head: Head | None = None, *, observing: bool = True
 ) -> Draft:
     """Checks no access and writes nothing. Without `observing`, it plans from saved state alone."""
-    started_at, application = services.clock(), target.application
     head = head or await compute(source.heavy, deciding.read_head, source, target.environment)
-    offer = await offer_to(services, application.team)
-    environment, pages = await state.read_snapshot(services, target.place)
-    uses_versions, export_users = await sharing.users_of(services, target.place) if pages else ({}, {})
-    observations: list[bytes] = []
-    complete = not pages
-    if observing and pages:
-        envelope = await _envelope(services, application, environment)
-        observations, complete = await observe(services, envelope, target.environment, offer, pages)
+    return await _decide(services, source, wish, head, await survey(services, target, observing=observing))
+
+
+async def _decide(services: Services, source: Source, wish: Wish, head: Head, found: Survey) -> Draft:
+    application, environment, pages = found.application, found.environment, found.pages
     question = Question(
-        environment=target.environment,
-        types=offer.types,
+        environment=environment.name,
+        types=found.offer.types,
         rules=services.config.rules(),
         state_version=environment.state_version,
         state=pages,
-        observations=observations,
+        observations=found.observations,
         variables=environment.variables | wish.variables,
         secrets=await secrets.current(services, environment),
         recreate=wish.recreate,
         imports=await sharing.imports_for(services, application.team, head.imported_keys),
-        export_users=export_users,
+        export_users=found.export_users,
         occupied=await services.database.all(environments.occupied(application.id)),
         discreet=wish.purpose == "preview",
     )
@@ -107,12 +101,12 @@ async def draft(
         recreate=wish.recreate,
         adopts=plan.adopts,
         drifted=plan.drifted,
-        drift_complete=complete,
-        warnings=(*plan.warnings, *_warnings(target, head, wish, answer)),
+        drift_complete=found.complete,
+        warnings=(*plan.warnings, *_warnings(application.team, head, wish, answer)),
         changes=answer.changes,
-        export_uses={id: uses_versions[id] for id in answer.changed_exports if id in uses_versions},
+        export_uses={id: found.uses_versions[id] for id in answer.changed_exports if id in found.uses_versions},
     )
-    return Draft(answer, facts, source.hash, started_at, environment)
+    return Draft(answer, facts, source.hash, found.started_at, environment)
 
 
 async def save(services: Services, caller: Caller, target: Target, draft: Draft, purpose: Purpose) -> Planned:
@@ -170,18 +164,7 @@ async def record_run(services: Services, caller: Caller, action: Action, stateme
         raise Busy("run-could-not-be-recorded", "the run could not be written down; nothing was changed") from error
 
 
-async def _envelope(services: Services, application: Application, environment: Environment) -> protocol.Application:
-    """What provisioners are told of an application. Its tooling is as this environment's last apply sent it."""
-    about = msgspec.json.decode(application.profile, type=Profile)
-    tooling = tuple(about.tooling)
-    run = await services.database.first(runs.by_id(environment.last_run_id or "")) if tooling else None
-    if run and (plan := await services.database.first(plans.by_id(run.plan_id or ""))):
-        tooling = plan.facts.tooling
-    return protocol.Application(application.id, about.name, application.team, tooling)
-
-
-def _warnings(target: Target, head: Head, wish: Wish, answer: Answer) -> list[str]:
-    team = target.application.team
+def _warnings(team: str, head: Head, wish: Wish, answer: Answer) -> list[str]:
     unused = sorted(wish.variables.keys() - answer.plan.variables.keys()) if wish.purpose == "change" else []
     warnings = [f"the variable '{name}' is not used in this environment" for name in unused]
     if head.owner and head.owner.id != team:
