@@ -43,4 +43,4 @@ def test_nothing_is_observed_for_a_caller_who_may_not_plan_it(server, owner, app
 def test_a_file_that_cannot_be_read_is_refused_as_a_small_one_is(owner, app):
     owner.deploy(app.file(resource("a")))
     broken = app.file(resource("a")) + "oops: [\n"
-    assert owner.plan(broken + PADDING).problem == owner.plan(broken).problem == (400, "Invalid manifest")
+    assert owner.plan(broken + PADDING).problem == owner.plan(broken).problem == (400, "Invalid joomiz.yaml")
