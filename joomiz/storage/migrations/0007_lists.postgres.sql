@@ -19,3 +19,6 @@ BEGIN
 END $$;
 
 CREATE TRIGGER refuse_old_node BEFORE INSERT ON events EXECUTE FUNCTION refuse_old_node();
+
+-- A change writes its row twice, as an intent and as a result. With room on its page, the second spares the index.
+ALTER TABLE resources SET (fillfactor = 45);

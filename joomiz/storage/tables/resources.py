@@ -9,7 +9,7 @@ from joomiz.storage.database import Query, Statement
 from joomiz.storage.rows import Where, column
 from joomiz.storage.tables.environments import Place
 
-_AT_ONCE = 100  # A statement of many rows takes half the time for each.
+_AT_ONCE = 125, 25, 5, 1  # A statement of many rows takes half the time for each.
 
 
 def page(place: Place, after: tuple[str, str] | None, limit: int) -> Query[tuple[str, str, bytes]]:
@@ -27,9 +27,13 @@ def using_secret(place: Place, name: str, limit: int) -> Query[str]:
 
 def save(place: Place, rows: Sequence[tuple[str, str, str, bytes]]) -> list[Statement]:
     """A row is a uid, an id, secret names with a space on both sides of each, and the sealed resource."""
-    whole = len(rows) - len(rows) % _AT_ONCE
-    bulk = [[*place, *chain.from_iterable(rows[at : at + _AT_ONCE])] for at in range(0, whole, _AT_ONCE)]
-    return [Statement(_upsert(_AT_ONCE), bulk), Statement(_upsert(1), [(*place, *row) for row in rows[whole:]])]
+    statements = []
+    for count in _AT_ONCE:
+        if whole := len(rows) - len(rows) % count:
+            values = [[*place, *chain.from_iterable(rows[at : at + count])] for at in range(0, whole, count)]
+            statements.append(Statement(_upsert(count), values))
+            rows = rows[whole:]
+    return statements
 
 
 def forget(place: Place, ids_and_uids: Iterable[tuple[str, str]]) -> Statement:
