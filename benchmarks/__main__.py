@@ -10,6 +10,7 @@ import platform
 import re
 import sqlite3
 import sys
+from itertools import product
 from pathlib import Path
 
 import psutil
@@ -22,7 +23,7 @@ from benchmarks.tools import FIRST, WORKS, JoomizCli, JoomizHttp, Tofu, tofu_ver
 
 
 def repeats(size):
-    return 15 if size <= 100 else 5 if size <= 2000 else 3
+    return 5 if size <= 2000 else 3
 
 
 def timings(make_project, count, patience=float("inf")):
@@ -39,15 +40,19 @@ def timings(make_project, count, patience=float("inf")):
 
 
 def compare(rig, shape, size, limit):
+    """Small graphs get five turns each, so that a slow second of the machine falls on both tools."""
     print(f"{shape} {size}", file=sys.stderr, flush=True)
     slow = shape == "deep" and size > 100
-    return {
-        "shape": shape,
-        "size": size,
-        "cli": timings(lambda: JoomizCli(rig, shape, size), 1 if slow and size > 2000 else repeats(size)),
-        "http": timings(lambda: JoomizHttp(rig, shape, size), 1 if slow else repeats(size)),
-        "tofu": timings(lambda: Tofu(rig, shape, size, limit), repeats(size), patience=limit),
-    }
+    found = {tool: {work: [] for work in WORKS} for tool in ("cli", "http", "tofu")}
+    for _ in range(5 if size <= 100 else 1):
+        turn = {
+            "cli": timings(lambda: JoomizCli(rig, shape, size), 1 if slow and size > 2000 else repeats(size)),
+            "http": timings(lambda: JoomizHttp(rig, shape, size), 1 if slow else repeats(size)),
+            "tofu": timings(lambda: Tofu(rig, shape, size, limit), repeats(size), patience=limit),
+        }
+        for tool, work in product(turn, WORKS):
+            found[tool][work] += turn[tool][work]
+    return {"shape": shape, "size": size, **found}
 
 
 def peak_bytes(backend, tool, size):

@@ -16,6 +16,7 @@ from benchmarks.rig import BACKENDS, NULL_PROVISIONER, Rig
 from benchmarks.tools import FIRST, Tofu
 
 SIZE = 10
+TURNS = 5
 
 
 def applications(rig, count):
@@ -57,7 +58,10 @@ def tofu_cycles(backend, seconds, clients=4):
 
 
 def refusals(backend, seconds, clients=200):
-    """Recorded 409s while one slow apply holds the lock, and the same load on a route that does nothing."""
+    """Recorded 409s while one slow apply holds the lock, and the same load on a route that does nothing.
+
+    The two take turns, and each is given by its median turn.
+    """
 
     async def refused(connection, client, round):
         status, _ = await connection.post("/apply?environment=test", file)
@@ -67,10 +71,14 @@ def refusals(backend, seconds, clients=200):
         file = graphs.manifest(*applications(rig, 1), "flat", SIZE)
         rig.call("POST", "/plan?environment=test", file)
         rig.call("POST", "/apply?environment=test", file)
-        ours = hammer(rig.ports, rig.token, clients, seconds, refused)
-        assert _count(rig, "/runs?status=refused") == _count(rig, "/audit-events?outcome=refused") == ours["done"]
         _, port = rig.spawn([sys.executable, "-m", "benchmarks.bare_route"])
-        return ours, hammer([port], rig.token, clients, seconds, refused)
+        ours, bare = [], []
+        for _ in range(TURNS):
+            ours.append(hammer(rig.ports, rig.token, clients, seconds / TURNS, refused))
+            bare.append(hammer([port], rig.token, clients, seconds / TURNS, refused))
+        done = sum(turn["done"] for turn in ours)
+        assert _count(rig, "/runs?status=refused") == _count(rig, "/audit-events?outcome=refused") == done
+        return [sorted(turns, key=lambda turn: turn["per_second"])[TURNS // 2] for turns in (ours, bare)]
 
 
 def _count(rig, path):
