@@ -18,6 +18,8 @@ from hypercorn.trio.tcp_server import TCPServer
 from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ASGIFramework, ConnectionState
 
+from joomiz.tasks import take
+
 BACKLOG = 4096
 
 _log = logging.getLogger(__name__)
@@ -86,10 +88,7 @@ class _Conversation(TCPServer):
             await self._write(data)
 
     async def _write(self, data: bytes) -> None:
-        try:
-            self.send_lock.acquire_nowait()
-        except trio.WouldBlock:
-            await self.send_lock.acquire()
+        await take(self.send_lock)
         try:
             with trio.CancelScope(shield=True):
                 await self.stream.send_all(data)

@@ -15,6 +15,8 @@ import trio
 from msgspec import Struct
 from msgspec.structs import replace
 
+from joomiz.tasks import side_tasks
+
 T = TypeVar("T")
 Row = Sequence[Any]
 
@@ -61,8 +63,8 @@ class Statement(Struct, frozen=True):
 
     @property
     def large(self) -> bool:
-        """Has thousands of values."""
-        return bool(self.rows) and len(self.rows) * len(self.rows[0]) > 2000
+        """Is heavy, or has thousands of values."""
+        return self.heavy or (bool(self.rows) and len(self.rows) * len(self.rows[0]) > 2000)
 
     def guarded(self, name: str, count: int = 1) -> "Statement":
         return replace(self, guard=name, count=count)
@@ -96,22 +98,18 @@ class Database(ABC):
 @asynccontextmanager
 async def beside(duty: Callable[[], Awaitable[object]]) -> AsyncIterator[None]:
     """Runs a driver's duty for as long as the block. It outlives cancellation, since shielded commits wait for it."""
-    scope, failure = trio.CancelScope(shield=True), None
+    scope = trio.CancelScope(shield=True)
 
     async def run() -> None:
         with scope:
             await duty()
 
-    async with trio.open_nursery() as nursery:
+    async with side_tasks() as nursery:
         nursery.start_soon(run)
         try:
             yield
-        except Exception as error:
-            failure = error  # Raised below, so that callers meet it bare and not in an exception group.
         finally:
             scope.cancel()
-    if failure:
-        raise failure
 
 
 @lru_cache(2048)

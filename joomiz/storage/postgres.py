@@ -25,6 +25,7 @@ from joomiz.storage.database import (
 from joomiz.storage.packing import packed
 from joomiz.storage.pipeline import Pipeline, checked
 from joomiz.storage.rounds import Rounds
+from joomiz.tasks import take
 
 _CONNECT_SECONDS = 3
 _WORK_SECONDS = 5
@@ -44,7 +45,7 @@ _END_FROZEN_TRANSACTIONS = """
       AND backend_xid IS NOT NULL AND wait_event = 'ClientRead' AND state_change < now() - :age * interval '1 second'
 """
 
-# The usual method takes ten times as long over a large plan. Not every build has this one.
+# The usual method is slower over a large plan. Not every build has this one.
 _QUICK_COMPRESSION = b"""SELECT set_config(name, 'lz4', false) FROM pg_settings
                          WHERE name = 'default_toast_compression' AND 'lz4' = ANY (enumvals)"""
 
@@ -58,7 +59,7 @@ class _Transaction:
 
     async def run(self, pipeline: Pipeline, timeout: trio.CancelScope) -> None:
         pipeline.say(b"BEGIN")
-        if any(statement.heavy or statement.large for statement in self.statements):
+        if any(statement.large for statement in self.statements):
             await pipeline.results()  # Only a connection that has just answered is worth a long wait.
             timeout.relative_deadline = _HEAVY_SECONDS
         for statement in self.statements:
@@ -168,10 +169,7 @@ class Postgres(Database):
 
     async def _in_a_slot(self, work: _Work[T], timeout: trio.CancelScope, in_doubt: Callable[[], bool]) -> T:
         await trio.lowlevel.checkpoint_if_cancelled()
-        try:
-            self._slots.acquire_nowait()
-        except trio.WouldBlock:
-            await self._slots.acquire()
+        await take(self._slots)
         # The server works on for a caller who has left, so the slot stays taken. It also saves the connection.
         timeout.shield = True
         try:
@@ -246,7 +244,7 @@ def bring_up_to_date(connection: psycopg.Connection) -> None:
 
 def _only_adds(statement: Statement) -> bool:
     """Such as a refusal's audit event. It seldom waits for another's row, which would hold up those beside it."""
-    plain = not (statement.guard or statement.heavy or statement.large)
+    plain = not (statement.guard or statement.large)
     return plain and statement.sql.startswith("INSERT") and "ON CONFLICT" not in statement.sql
 
 

@@ -111,7 +111,7 @@ class Sqlite(Database):
         try:
             for commit in commits:
                 await self._attempt(commit)
-            if self._flushes_quickly and len(commits) == 1 and all(map(_is_small, commits[0].statements)):
+            if self._flushes_quickly and len(commits) == 1 and not any(one.large for one in commits[0].statements):
                 self._flush()
             else:
                 await self._off_loop(self._flush)
@@ -223,10 +223,6 @@ def _migrate(connection: sqlite3.Connection) -> None:
     applied = [number for (number,) in connection.execute("SELECT number FROM migrations")]
     for number, script in migrations.pending(applied).items():
         connection.executescript(f"BEGIN IMMEDIATE; {script}; INSERT INTO migrations VALUES ({number}); COMMIT")
-
-
-def _is_small(statement: Statement) -> bool:
-    return not (statement.heavy or statement.large)
 
 
 def _is_outage(error: Exception) -> bool:

@@ -85,8 +85,8 @@ async def apply_manifest(
         application_id, revision_id = await compute(source.heavy, deciding.identify, source)
     target = await reach(services, caller, application_id, "change", REQUESTED, environment)
     await refuse_if_governed(services, caller, target, revision_id)
-    newest = plans.newest(revision_id, environment)
-    if not (known and known.environment == environment) and await services.database.first(newest) is None:
+    find_newest, newest = partial(services.database.first, plans.newest(revision_id, environment)), None
+    if not (known and known.environment == environment) and (newest := await find_newest()) is None:
         # A file that cannot be planned gets its faults, which say more than that it has no plan.
         await planning.draft(services, target, source, Wish(variables), observing=False)
     try:
@@ -94,7 +94,7 @@ async def apply_manifest(
         if plan_id:
             plan = _named(await services.database.first(plans.by_id(plan_id)), target, revision_id, variables)
         else:
-            plan = await _matching(services, await services.database.first(newest), current.variables | variables)
+            plan = await _matching(services, newest or await find_newest(), current.variables | variables)
             await _refuse_anothers_recreation(services, caller, plan)
         return await start(services, caller, target, plan)
     except Declined as refusal:

@@ -3,7 +3,6 @@
 from contextlib import suppress
 
 import msgspec
-import trio
 from msgspec import Struct
 
 from joomiz import protocol
@@ -22,6 +21,7 @@ from joomiz.storage.database import Unavailable
 from joomiz.storage.tables import applications, plans, runs
 from joomiz.storage.tables.applications import Application
 from joomiz.storage.tables.environments import Environment
+from joomiz.tasks import side_tasks
 
 
 class Survey(Struct, frozen=True):
@@ -58,7 +58,7 @@ async def survey_beside_reading(
     """While a worker reads a large file, surveys the application that it seems to be of, if the caller may plan it."""
     if not (source.heavy and NAME.fullmatch(environment) and caller.reaches(environment=environment)):
         return await compute(source.heavy, deciding.read_head, source, environment), None
-    ahead = failure = None
+    ahead = None
 
     async def look_ahead() -> None:
         nonlocal ahead
@@ -67,16 +67,11 @@ async def survey_beside_reading(
             if guess and not guess.deleted_at and (authority := access.authority(caller, guess.team, "plan")):
                 ahead = await survey(services, Target(guess, environment, authority))
 
-    async with trio.open_nursery() as nursery:
+    async with side_tasks() as nursery:
         nursery.start_soon(look_ahead)
-        try:
-            head = await compute(True, deciding.read_head, source, environment)
-        except Exception as error:
-            failure = error  # Raised below, so that callers meet it bare and not in an exception group.
-        if failure or head.application_id != source.first_uuid:
+        head = await compute(True, deciding.read_head, source, environment)
+        if head.application_id != source.first_uuid:
             nursery.cancel_scope.cancel()
-    if failure:
-        raise failure
     return head, ahead
 
 

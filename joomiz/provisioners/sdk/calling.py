@@ -13,6 +13,7 @@ import trio
 
 from joomiz.protocol import Change, Object, Observation, Result, TypeDescription
 from joomiz.provisioners.sdk.resources import MISSING, Failure, Resource, ResourceType, describe
+from joomiz.tasks import take
 
 T = TypeVar("T")
 log = logging.getLogger("joomiz.provisioner")
@@ -74,14 +75,6 @@ class Handler:
         if not self._validator.is_valid(spec):
             faults = self._validator.iter_errors(spec)
             raise Failure("; ".join(f"{'.'.join(map(str, ['spec', *f.instance_path]))}: {f.message}" for f in faults))
-
-
-async def take(limiter: trio.CapacityLimiter) -> None:
-    """Acquires a token, without a turn of the scheduler when one is free."""
-    try:
-        limiter.acquire_nowait()
-    except trio.WouldBlock:
-        await limiter.acquire()
 
 
 async def for_each(items: Sequence[T], work: Callable[[T], Awaitable[None]], width: int) -> None:

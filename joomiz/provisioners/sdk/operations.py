@@ -19,11 +19,12 @@ from joomiz.protocol import (
     Result,
     Results,
 )
-from joomiz.provisioners.sdk.calling import Handler, for_each, take
+from joomiz.provisioners.sdk.calling import Handler, for_each
 from joomiz.provisioners.sdk.fences import Fences, Scope
 from joomiz.provisioners.sdk.grants import GrantPolicy
 from joomiz.provisioners.sdk.refusals import NotFound, Refusal, StaleFence
 from joomiz.provisioners.sdk.resources import Failure, Resource, ResourceType
+from joomiz.tasks import take
 
 KEEP_RESULTS_SECONDS = 600
 OBSERVE_SECONDS = 25

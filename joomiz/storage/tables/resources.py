@@ -9,7 +9,7 @@ from joomiz.storage.database import Query, Statement
 from joomiz.storage.rows import Where, column
 from joomiz.storage.tables.environments import Place
 
-_AT_ONCE = 125, 25, 5, 1  # A statement of many rows takes half the time for each.
+_AT_ONCE = 125, 25, 5, 1  # A statement of many rows is quicker for each.
 
 
 def page(place: Place, after: tuple[str, str] | None, limit: int) -> Query[tuple[str, str, bytes]]:
